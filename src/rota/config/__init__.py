@@ -1,0 +1,1 @@
+"""Validated, frozen settings. Nothing here imports torch."""

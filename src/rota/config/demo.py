@@ -1,0 +1,37 @@
+"""The settings of `rota demo`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rota.config.resolve import resolve_config
+from rota.config.train import TrainConfig
+
+TRAINING_QUESTIONS = 288
+HELD_OUT_QUESTIONS = 200
+
+# These stand in for what only the demo's driver can supply.
+BUILT_IN_TRAINING_SET = f"{TRAINING_QUESTIONS} built-in questions"
+BUILT_IN_HELD_OUT_SET = f"{HELD_OUT_QUESTIONS} other built-in questions"
+BUILT_IN_TEMPLATE = "ChatML without a system turn"
+UNUSED_LOG_DIR = "runs/demo, or the first unused runs/demo-<n>"
+
+DEMO_DEFAULTS: Mapping[str, Any] = {
+    "actor_ckpt_dir": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "task": "gsm8k",
+    "train_file": BUILT_IN_TRAINING_SET,
+    "label_file": BUILT_IN_HELD_OUT_SET,
+    "chat_template": BUILT_IN_TEMPLATE,
+    "log_dir": UNUSED_LOG_DIR,
+    "rollout_size": 48,
+    "max_new_tokens": 20,
+    "max_batch_size": 16,
+    "inner_epochs": 1,
+    "lr": 5e-4,
+    "critic_lr": 2e-4,
+    "kl_coef": 0.0,
+    "truncation_penalty": 0.1,
+}
+
+
+def demo_config(flags: Mapping[str, Any]) -> TrainConfig:
+    return resolve_config(flags, DEMO_DEFAULTS)

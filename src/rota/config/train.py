@@ -1,0 +1,223 @@
+"""Every flag of `rota train`, with its type, default and help text."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+
+Records = Sequence[Mapping[str, Any]]
+RewardFunction = Callable[[list[str], list[str], list[dict[str, Any]]], Sequence[float]]
+Pooling = Literal["last", "mean", "dense"]
+
+# llama-rlhf's flags come first, in its order, and may be given by position.
+POSITIONAL_FLAGS = 20
+
+
+def _path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError("should be a path")
+    return os.path.expanduser(value)  # noqa: PTH111 - Path would rewrite './model' into a hub id
+
+
+def _path_or_records(value: Any) -> str | Records:
+    return list(value) if isinstance(value, list | tuple) else _path(value)
+
+
+def _reward_function(value: Any) -> str | RewardFunction:
+    if callable(value):
+        return value
+    file, _, name = str(value).rpartition(":")
+    if not file or not name.isidentifier():
+        raise ValueError("should look like FILE.py:NAME")
+    return f"{_path(file)}:{name}"
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _rollout_size(value: Any) -> int | str:
+    text = str(value).lower()
+    if text != "all" and not (text.isdecimal() and int(text) > 0):
+        raise ValueError("should be a positive whole number, or 'all'")
+    return text if text == "all" else int(text)
+
+
+def _lora_rank(rank: int) -> int:
+    if rank < 1:
+        raise ValueError("should be at least 1: Rota trains LoRA adapters, not all weights")
+    return rank
+
+
+def _temperature(temperature: float) -> float:
+    if temperature <= 0:
+        raise ValueError("should be above 0; for greedy rollouts use --top_k 1")
+    return temperature
+
+
+def _prompt_template(template: str) -> str:
+    if "{instruction}" not in template:
+        raise ValueError("should contain {instruction}")
+    return template
+
+
+def _dtype_name(value: Any) -> Any:
+    name = str(value).lower()
+    return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(name, name)
+
+
+PathText = Annotated[str, PlainValidator(_path)]
+RecordSource = Annotated[str | Records, PlainValidator(_path_or_records)]
+Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Number = Annotated[float, BeforeValidator(_not_a_bool)]
+Count = Annotated[Integer, Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _flag(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class TrainConfig(BaseModel):
+    """None stands for a default that depends on the models; `drivers.plan` settles those."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    actor_ckpt_dir: PathText = _flag(
+        ...,
+        "The model to train: a hub id, a Hugging Face folder, a folder of Meta shards, a PEFT adapter, "
+        "or an epoch-<k> of Rota's.",
+    )
+    actor_config_file: PathText | None = _flag(
+        None, "The actor's params.json or config.json. Default: the one beside the weights."
+    )
+    actor_save_dir: PathText | None = _flag(None, "Where the actor is saved. Default: <log_dir>/actor.")
+    critic_ckpt_dir: PathText | None = _flag(
+        None,
+        "The model that the critic starts from. Default: the reward model if it shares the actor's "
+        "tokenizer and is no larger, else the actor's base with a zero head.",
+    )
+    critic_config_file: PathText | None = _flag(
+        None, "The critic's params.json or config.json. Default: the one beside the weights."
+    )
+    critic_save_dir: PathText | None = _flag(None, "Where the critic is saved. Default: <log_dir>/critic.")
+    reward_model_ckpt_dir: PathText | None = _flag(
+        None,
+        "A reward model: Meta shards with a v_head, or a Llama sequence classifier. "
+        "Default: the reward is --reward_fn, else the grader of --task.",
+    )
+    reward_model_config_file: PathText | None = _flag(
+        None, "The reward model's params.json or config.json. Default: the one beside the weights."
+    )
+    task: Annotated[Literal["gsm8k"], Lowercase] | None = _flag(
+        None, "The grader that compares answers with labels: gsm8k (the final number)."
+    )
+    train_file: RecordSource = _flag(..., "The prompts to train on, as a JSON array or JSON Lines.")
+    label_file: RecordSource | None = _flag(
+        None, "Held-out prompts, evaluated before training and after each epoch. Default: no evaluation."
+    )
+    log_dir: PathText = _flag(..., "The folder for metrics, rollouts and evaluation results.")
+    lora_rank: Annotated[Integer, AfterValidator(_lora_rank)] = _flag(
+        16, "The rank of fresh adapters. A loaded adapter keeps its own."
+    )
+    max_batch_size: Count = _flag(4, "Sequences per optimizer step, over all ranks.")
+    max_buffer_size: Count = _flag(96, "Sequences sampled or scored at once, over all ranks.")
+    max_seq_len: Annotated[Integer, Field(ge=2)] = _flag(512, "The most tokens in a prompt and its response.")
+    epochs: Count = _flag(1, "Passes over the training file.")
+    inner_epochs: Count = _flag(2, "Passes over each round's rollouts.")
+    lr: NonNegative = _flag(1e-5, "The actor's learning rate.")
+    tokenizer_path: PathText | None = _flag(
+        None,
+        "A SentencePiece file, or a folder or hub id with a tokenizer. "
+        "Default: the one beside the weights, else config/tokenizer.model.",
+    )
+
+    rollout_size: Annotated[int | Literal["all"], PlainValidator(_rollout_size)] = _flag(
+        256, "Prompts per round; 'all' makes a round an epoch."
+    )
+    samples_per_prompt: Count = _flag(1, "Responses sampled for each prompt.")
+    max_new_tokens: Count | None = _flag(
+        None,
+        "The most tokens in a response. Given without --max_seq_len, it lifts that to the model's context. "
+        "Default: what --max_seq_len leaves.",
+    )
+    temperature: Annotated[Number, AfterValidator(_temperature)] = _flag(
+        1.0, "The temperature of rollouts. Evaluation is greedy."
+    )
+    top_k: Annotated[Integer, Field(ge=0)] = _flag(0, "Sample from the k likeliest tokens; 0 is off.")
+    top_p: Annotated[Number, Field(gt=0, le=1)] = _flag(
+        1.0, "Sample from the likeliest tokens that make up this probability; 1 is off."
+    )
+    chat_template: PathText = _flag("auto", "auto (the tokenizer's template, if it has one), none, or a Jinja file.")
+    system_prompt: str | None = _flag(None, "A system turn before each prompt. It needs a chat template.")
+    prompt_template: Annotated[str, AfterValidator(_prompt_template)] | None = _flag(
+        None, "Text around each instruction, as in '{instruction} Put the answer in \\boxed{}.'"
+    )
+
+    reward_fn: Annotated[str | RewardFunction, PlainValidator(_reward_function)] | None = _flag(
+        None, "FILE.py:NAME, where NAME(prompts, responses, records) returns one number per response."
+    )
+    reward_pooling: Annotated[Pooling, Lowercase] | None = _flag(
+        None,
+        "How a reward model's token scores become a reward: last, mean, or dense (each token gets its own). "
+        "Default: mean for Meta shards, last for Hugging Face models.",
+    )
+    reward_scaling: Annotated[Literal["standard", "none"], Lowercase] = _flag(
+        "standard",
+        "standard shifts and scales a reward model's scores to mean 0 and deviation 1, as measured in the "
+        "first round, and the critic's head with them; none leaves both alone.",
+    )
+    truncation_penalty: NonNegative = _flag(0.0, "Taken off the score of a response that was cut off.")
+
+    kl_coef: NonNegative = _flag(0.05, "The weight of the KL penalty against the starting policy.")
+    clip_range: Positive = _flag(0.2, "How far the probability ratio may leave 1 before it is clipped.")
+    value_clip: Positive = _flag(0.2, "How far a value may move in one round before it is clipped.")
+    gamma: Share = _flag(1.0, "The discount per token.")
+    gae_lambda: Share = _flag(1.0, "The lambda of generalised advantage estimation.")
+    critic_lr: NonNegative | None = _flag(None, "The critic's learning rate. Default: --lr.")
+    first_round_lr_scale: NonNegative = _flag(
+        0.1, "The share of --lr that the actor uses in the first round, while the critic settles."
+    )
+    lora_alpha: Positive | None = _flag(None, "Fresh adapters are scaled by alpha / rank. Default: the rank.")
+
+    tensor_parallel_size: Count | None = _flag(
+        None,
+        "Ranks that split one model between them; the rest is data parallel. "
+        "Default: the largest number that divides the ranks and every model's heads.",
+    )
+    device: Annotated[str, Lowercase, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _flag(
+        "auto", "auto (a GPU if there is one), cpu, cuda, or cuda:N."
+    )
+    dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)] = _flag(
+        "auto", "The frozen weights' type: auto (bf16 or else fp16 on a GPU, fp32 on a CPU), fp32, bf16, fp16."
+    )
+    max_micro_tokens: Count | None = _flag(
+        None, "Tokens in one pass through a model. It changes memory and speed, not results. Default: by device."
+    )
+    seed: Annotated[Integer, Field(ge=0, lt=2**32)] = _flag(
+        0, "Fixes the samples, the order of the data and fresh adapters."
+    )
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if not (self.reward_model_ckpt_dir or self.reward_fn or self.task):
+            raise ValueError("There is no source of reward. Give --task, --reward_fn or --reward_model_ckpt_dir.")
+        if self.reward_model_ckpt_dir and self.reward_fn:
+            raise ValueError("--reward_fn and --reward_model_ckpt_dir are two sources of reward. Give one.")
+        for flag, needed in [
+            ("critic_config_file", "critic_ckpt_dir"),
+            ("reward_model_config_file", "reward_model_ckpt_dir"),
+            ("reward_pooling", "reward_model_ckpt_dir"),
+        ]:
+            if getattr(self, flag) and not getattr(self, needed):
+                raise ValueError(f"--{flag} does nothing without --{needed}. Give both or neither.")
+        return self
+
+    def was_given(self, flag: str) -> bool:
+        return flag in self.model_fields_set

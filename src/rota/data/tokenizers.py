@@ -1,0 +1,182 @@
+"""SentencePiece and Hugging Face tokenizers behind one interface."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.sandbox
+import sentencepiece
+
+from rota.config.text import read_text
+from rota.errors import RotaError
+
+Messages = Sequence[Mapping[str, str]]
+
+_SENTENCEPIECE_FILE = "tokenizer.model"
+_TEMPLATE_FILE = "chat_template.jinja"
+_HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+class Tokenizer(ABC):
+    path: Path
+    size: int  # without tokens that were added after the model was trained
+    eos_id: int | None
+    chat_template: str | None
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """A text that starts a sequence, with whatever the tokenizer puts around it."""
+
+    @abstractmethod
+    def encode_bare(self, text: str) -> list[int]:
+        """A text's own tokens and no others."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def save(self, folder: Path, chat_template: str | None) -> None:
+        """Write the files that `load_tokenizer` reads, with this template in place of the tokenizer's."""
+
+    @property
+    @abstractmethod
+    def vocabulary(self) -> Mapping[str, int]: ...
+
+    @abstractmethod
+    def _render(self, messages: Messages, template: str, add_generation_prompt: bool) -> list[int]: ...
+
+    def encode_chat(self, messages: Messages, template: str, *, add_generation_prompt: bool) -> list[int]:
+        """The template writes all special tokens itself; adding more would double the BOS."""
+        try:
+            return self._render(messages, template, add_generation_prompt)
+        except jinja2.TemplateError as error:
+            raise RotaError(
+                f"The chat template fails: {error}. Mend it, or choose another with --chat_template."
+            ) from None
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether an id means the same to both. One may have more, such as a padding token."""
+        smaller, larger = sorted((self.vocabulary, other.vocabulary), key=len)
+        return self.size == other.size and smaller.items() <= larger.items()
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, path: Path, chat_template: str | None = None) -> None:
+        try:
+            self._pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError):
+            raise RotaError(
+                f"{path} is not a SentencePiece model. For Llama 3, whose tokenizer.model has another format, "
+                "give its Hugging Face folder or hub id as --tokenizer_path."
+            ) from None
+        self.path = path
+        self.size = self._pieces.vocab_size()
+        self.eos_id = self._pieces.eos_id() if self._pieces.eos_id() >= 0 else None
+        self.chat_template = chat_template
+        ids = {"bos_token": self._pieces.bos_id(), "eos_token": self._pieces.eos_id()}
+        self._special = {name: self._pieces.id_to_piece(id_) for name, id_ in ids.items() if id_ >= 0}
+
+    def encode(self, text: str) -> list[int]:
+        return self._pieces.encode(text, add_bos="bos_token" in self._special)
+
+    def encode_bare(self, text: str) -> list[int]:
+        return self._pieces.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # A model's vocabulary may be padded beyond the tokenizer's.
+        return self._pieces.decode([id_ for id_ in ids if id_ < self.size])
+
+    def save(self, folder: Path, chat_template: str | None) -> None:
+        (folder / _SENTENCEPIECE_FILE).write_bytes(self._pieces.serialized_model_proto())
+        if chat_template:
+            (folder / _TEMPLATE_FILE).write_text(chat_template, encoding="utf-8")
+
+    @cached_property
+    def vocabulary(self) -> Mapping[str, int]:
+        return {self._pieces.id_to_piece(id_): id_ for id_ in range(self.size)}
+
+    def _render(self, messages: Messages, template: str, add_generation_prompt: bool) -> list[int]:
+        text = _TEMPLATES.get_template(template).render(
+            messages=messages, add_generation_prompt=add_generation_prompt, **self._special
+        )
+        # SentencePiece would spell "<s>" out in ordinary pieces.
+        special = self._special.values()
+        parts = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
+        return [
+            id_
+            for part in parts
+            for id_ in ([self._pieces.piece_to_id(part)] if part in special else self.encode_bare(part))
+        ]
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer  # takes seconds, which a SentencePiece run need not spend
+
+        try:
+            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise RotaError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+        self.path = folder
+        self.size = self._inner.vocab_size
+        self.eos_id = self._inner.eos_token_id
+        template = self._inner.chat_template
+        self.chat_template = template.get("default") if isinstance(template, dict) else template
+
+    def encode(self, text: str) -> list[int]:
+        return self._inner(text, verbose=False).input_ids
+
+    def encode_bare(self, text: str) -> list[int]:
+        return self._inner(text, add_special_tokens=False, verbose=False).input_ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._inner.decode(list(ids), skip_special_tokens=True)
+
+    def save(self, folder: Path, chat_template: str | None) -> None:
+        self._inner.chat_template = chat_template  # rendering always names its template, so this is safe
+        self._inner.save_pretrained(folder)
+
+    @cached_property
+    def vocabulary(self) -> Mapping[str, int]:
+        return self._inner.get_vocab()
+
+    def _render(self, messages: Messages, template: str, add_generation_prompt: bool) -> list[int]:
+        text = self._inner.apply_chat_template(
+            list(messages), chat_template=template, add_generation_prompt=add_generation_prompt, tokenize=False
+        )
+        return self.encode_bare(text)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (*_HUGGING_FACE_FILES, _SENTENCEPIECE_FILE))
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    """`path` is a SentencePiece file, a Hugging Face tokenizer's file, or a folder with either."""
+    if path.is_file():
+        is_hugging_face = path.name in _HUGGING_FACE_FILES
+        return HuggingFaceTokenizer(path.parent) if is_hugging_face else SentencePieceTokenizer(path)
+    if any((path / name).is_file() for name in _HUGGING_FACE_FILES):
+        return HuggingFaceTokenizer(path)
+    if (path / _SENTENCEPIECE_FILE).is_file():
+        template = read_text(path / _TEMPLATE_FILE) if (path / _TEMPLATE_FILE).is_file() else None
+        return SentencePieceTokenizer(path / _SENTENCEPIECE_FILE, template)
+    raise RotaError(f"{path} holds no tokenizer.json or {_SENTENCEPIECE_FILE}. Check --tokenizer_path.")
+
+
+def _raise_from_template(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+# The dialect of Hugging Face's chat templates. A template's "name" is its source, so each compiles once.
+_TEMPLATES = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    loader=jinja2.FunctionLoader(lambda source: source),
+    trim_blocks=True,
+    lstrip_blocks=True,
+    extensions=["jinja2.ext.loopcontrols"],
+)
+_TEMPLATES.globals["raise_exception"] = _raise_from_template

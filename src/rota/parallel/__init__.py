@@ -1,0 +1,1 @@
+"""Devices and ranks. The only package that imports fairscale or torch.distributed."""

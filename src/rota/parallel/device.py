@@ -1,0 +1,69 @@
+"""Choosing this rank's device and number type, and watching its memory."""
+
+import ctypes
+import os
+import re
+import resource
+import sys
+from pathlib import Path
+
+import torch
+
+from rota.errors import RotaError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    """Under torchrun, each rank takes the GPU of its local rank."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if not gpus:
+        raise RotaError(f"--device is {name}, but PyTorch {torch.__version__} sees no GPU. Use --device cpu.")
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if local_ranks > gpus:
+        raise RotaError(
+            f"torchrun started {local_ranks} ranks here, but PyTorch sees {gpus} GPU(s). "
+            f"Use --nproc_per_node {gpus}, or --device cpu."
+        )
+    _, _, index = name.partition(":")
+    if index and local_ranks > 1:
+        raise RotaError(f"--device {name} would put all ranks on one GPU. Choose with CUDA_VISIBLE_DEVICES.")
+    if index and int(index) >= gpus:
+        raise RotaError(f"--device is {name}, but the last GPU that PyTorch sees is cuda:{gpus - 1}.")
+    return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
+
+
+def choose_dtype(name: str, device: torch.device) -> str:
+    """A CPU stays at fp32 unless told, so that a command gives the same run on every CPU."""
+    if name != "auto":
+        return name
+    if device.type == "cpu":
+        return "fp32"
+    has_native_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    return "bf16" if has_native_bf16 else "fp16"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand freed blocks back to the system: both allocators keep them for reuse otherwise."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """The most that this process has held: in tensors on a GPU, or resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    status = Path("/proc/self/status")
+    # On Linux, getrusage would start from the parent process's peak.
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(peak[1]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

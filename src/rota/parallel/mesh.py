@@ -1,0 +1,129 @@
+"""The ranks of a run: data-parallel replicas, each a tensor-parallel group."""
+
+import atexit
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from fairscale.nn.model_parallel import initialize as fairscale_groups
+
+from rota.errors import RotaError
+from rota.parallel.group import Group, TensorGroup
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Ranks wait this long for a slow replica or reward function. A dead rank is noticed at once.
+_HOST_TIMEOUT = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Every rank holds all of a round's records, which are small, and computes its share of the next ones."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    tensor: TensorGroup = field(default_factory=TensorGroup)
+    data: Group = field(default_factory=Group)
+    hosts: Group = field(default_factory=Group)  # all ranks, on gloo, for Python objects
+
+    @property
+    def is_lead(self) -> bool:
+        return self.hosts.rank == 0
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This replica's items. Neighbours stay together, since they may share a prompt."""
+        rank, size = self.data.rank, self.data.size
+        return items[len(items) * rank // size : len(items) * (rank + 1) // size]
+
+    def join(self, results: list[Result]) -> list[Result]:
+        """Every replica's results, in the order of their shares."""
+        if self.data.size == 1:
+            return results
+        return [result for part in self.gather(results if self.tensor.rank == 0 else []) for result in part]
+
+    def map(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+        """Each replica works on its share, which may be empty, and every rank gets all results."""
+        return self.join(work(self.share(items)))
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item."""
+        items = [item] * self.hosts.size
+        if self.hosts.size > 1:
+            dist.all_gather_object(items, item, group=self.hosts.handle)
+        return items
+
+    def on_lead(self, work: Callable[[], Result]) -> Result:
+        """Only the first rank works; all get its result, or its `RotaError`."""
+        if self.hosts.size == 1:
+            return work()
+        outcome: Any = None
+        if self.is_lead:
+            try:
+                outcome = work()
+            except RotaError as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, RotaError):
+            raise outcome
+        return outcome
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_lead_process() -> bool:
+    return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
+
+
+def choose_tensor_size(requested: int | None, ranks: int, kv_heads: Mapping[str, int]) -> int:
+    """`kv_heads` maps each role to its number of KV heads, which is as far as attention can be split."""
+    if requested is None:
+        counts = [ranks, *kv_heads.values()]
+        return max(size for size in range(1, ranks + 1) if all(count % size == 0 for count in counts))
+    if ranks % requested:
+        raise RotaError(
+            f"--tensor_parallel_size {requested} does not divide the number of ranks, {ranks}. "
+            f"Start a multiple of it: torchrun --nproc_per_node {requested} ppo_train.py ..."
+        )
+    for role, count in kv_heads.items():
+        if count < requested:
+            raise RotaError(
+                f"--tensor_parallel_size {requested} is more than the {count} KV heads of the {role}. "
+                "Lower it; the other ranks are then data parallel."
+            )
+    return requested
+
+
+@contextlib.contextmanager
+def open_mesh(device: torch.device, tensor_size: int) -> Iterator[Mesh]:
+    """Join the ranks that torchrun started, if any."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if world_size() == 1:
+        yield Mesh(device)
+        return
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        # It stays open, so that one process can run several trainings.
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    with contextlib.redirect_stdout(io.StringIO()):  # fairscale prints each group's size
+        fairscale_groups.initialize_model_parallel(tensor_size)
+    tensor, data = fairscale_groups.get_model_parallel_group(), fairscale_groups.get_data_parallel_group()
+    hosts = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    try:
+        yield Mesh(
+            device,
+            tensor=TensorGroup(tensor.rank(), tensor.size(), tensor),
+            data=Group(data.rank(), data.size(), data),
+            hosts=Group(hosts.rank(), hosts.size(), hosts),
+        )
+        dist.barrier(hosts)
+    finally:
+        fairscale_groups.destroy_model_parallel()

@@ -1,0 +1,17 @@
+"""Random streams named by what they are for, so that batch sizes and rank counts cannot change a draw."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    PROMPT_ORDER = 1  # keyed by epoch
+    SAMPLE = 2  # by round, prompt and sample
+    MINIBATCH_ORDER = 3  # by round and inner epoch
+    ACTOR_ADAPTER = 4
+    CRITIC_ADAPTER = 5
+
+
+def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *key)))

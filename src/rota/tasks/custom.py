@@ -1,0 +1,75 @@
+"""The user's own reward function: loading it, and holding it to its contract."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rota.config.train import RewardFunction
+from rota.errors import RotaError, did_you_mean
+
+_SIGNATURE = "NAME(prompts, responses, records), returning one number per response"
+
+
+def load_reward_function(source: str | RewardFunction) -> RewardFunction:
+    function = _import(source) if isinstance(source, str) else source
+    try:
+        inspect.signature(function).bind([], [], [])
+    except TypeError as error:
+        raise RotaError(f"--reward_fn should be {_SIGNATURE}: {error}.") from None
+    return function
+
+
+def call_reward_function(
+    function: RewardFunction,
+    prompts: list[str],
+    responses: list[str],
+    records: list[dict[str, Any]],
+    where: Sequence[str],
+) -> list[float]:
+    """`where` names each record in messages."""
+    try:
+        result = function(prompts, responses, records)
+    except Exception as error:
+        raise RotaError(f"The reward function raised {_describe(error)}") from error
+    try:
+        rewards = list(result)
+    except TypeError:
+        raise RotaError(f"The reward function returned {result!r:.60}. It should be {_SIGNATURE}.") from None
+    if len(rewards) != len(where):
+        raise RotaError(f"The reward function returned {len(rewards)} rewards for {len(where)} responses.")
+    return [_number(reward, place) for reward, place in zip(rewards, where, strict=True)]
+
+
+def _number(reward: Any, where: str) -> float:
+    try:
+        return float(reward)
+    except (TypeError, ValueError, OverflowError):
+        raise RotaError(f"The reward function gave {reward!r:.60} for {where}, which is not a number.") from None
+
+
+def _import(source: str) -> RewardFunction:
+    file, _, name = source.rpartition(":")
+    spec = importlib.util.spec_from_file_location("rota_reward_fn", file)
+    if not Path(file).is_file() or spec is None or spec.loader is None:
+        raise RotaError(f"--reward_fn: there is no Python file {file}.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(Path(file).resolve().parent))  # so that it can import its neighbours
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise RotaError(f"--reward_fn: importing {file} raised {_describe(error)}") from error
+    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    if name not in functions:
+        raise RotaError(f"--reward_fn: {file} has no function {name}.{did_you_mean(name, functions)}")
+    return functions[name]
+
+
+def _describe(error: Exception) -> str:
+    """With the first line of the user's code that the error passed through."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith("<frozen")]
+    place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}."

@@ -1,0 +1,147 @@
+"""The number that a text gives as its final answer."""
+
+import re
+from dataclasses import dataclass
+from decimal import Context, Decimal
+from fractions import Fraction
+
+_MAX_DIGITS = 100
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}(?!\d))?|\.\d+"
+_NUMBER = rf"(?:\d+ (?=\d+/\d))?(?:{_DECIMAL})(?: ?/ ?(?:{_DECIMAL}))?"
+_OPERATOR = r" ?(?:\*\*|[-+*/^x\u00d7\u00f7]) ?"
+# A number, with any arithmetic that follows it. A dash straight after a word is a hyphen.
+_TERM = re.compile(
+    rf"(?P<sign>(?<![\w)])-)?(?<![\d.^])(?P<number>{_NUMBER})(?P<arithmetic>(?:{_OPERATOR}\(?-?(?:{_NUMBER})\)?)*)"
+)
+_MARKER = re.compile(r"####|\\boxed|\banswer\b[ *]{0,4}(?:is\b|:|=|would be\b|will be\b)", re.IGNORECASE)
+_ASIDE = re.compile(r"\([^()\n]*\)")
+_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
+# What stands between the guesses in "1, 2, 3", "18 or maybe 19" and "18 eggs or 19".
+_BETWEEN_GUESSES = re.compile(
+    r"(?:[\s,;|{}#*]|\\boxed|\b(?:and|or|maybe|perhaps|possibly)\b)*|\s*[a-z]+,? or(?: maybe| perhaps)?\s*",
+    re.IGNORECASE,
+)
+_NOTATION = [
+    (re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}"), r"\1/\2"),
+    (re.compile(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u202f\u2009])(?=\d{3})"), ","),
+    (re.compile(r"\\times|\\cdot"), "*"),
+    (re.compile(r"\\div"), "/"),
+    (re.compile(r"[\u2212\u2013]"), "-"),
+    (re.compile(r"(?<=[a-zA-Z])\^\{?[23]\}?"), ""),  # the 2 of cm^2
+    (re.compile(r"\^\{(-?\d+)\}"), r"^\1"),
+    (re.compile(r"\\[()\[\]]|\\?[$\u20ac\u00a3\u00a5]"), ""),
+    (re.compile(r"[ \t]+"), " "),
+]
+
+
+@dataclass(frozen=True)
+class _Term:
+    start: int
+    end: int
+    value: Fraction | None  # None for arithmetic that was left undone, such as 8 + 6
+
+
+def final_number(text: str) -> str | None:
+    """The last marked answer (####, \\boxed, "the answer is"), or else the last number.
+
+    Equal values give equal strings. Unfinished arithmetic and a list of guesses give None.
+    """
+    for pattern, replacement in _NOTATION:
+        text = pattern.sub(replacement, text)
+    text = _without_asides(text)
+    terms = _terms(text)
+    if not terms:
+        return None
+    index = _marked_answer(text, terms)
+    if index is None:
+        index = _last_answer(text, terms)
+    value = terms[index].value
+    return None if value is None or _among_guesses(text, terms, index) else _canonical(value)
+
+
+def _without_asides(text: str) -> str:
+    """Drop a parenthesis that explains a number earlier in its sentence, as in "18 (20-2)"."""
+
+    def replace(aside: re.Match[str]) -> str:
+        sentence = _SENTENCE_END.split(text[max(aside.start() - 80, 0) : aside.start()])[-1]
+        is_operand = re.search(r"[-+*/^=] ?$", sentence)
+        is_answer = _MARKER.search(aside[0]) or re.match(r"\( ?or\b", aside[0])
+        if is_operand or not re.search(r"\d", sentence):
+            return aside[0]
+        return f" {aside[0][1:-1]} " if is_answer else ""
+
+    return _ASIDE.sub(replace, text)
+
+
+def _terms(text: str) -> list[_Term]:
+    return [
+        _Term(match.start(), match.end(), None if match["arithmetic"] else _value(match["number"], match["sign"]))
+        for match in _TERM.finditer(text)
+    ]
+
+
+def _value(number: str, sign: str | None) -> Fraction | None:
+    if len(number) > _MAX_DIGITS:
+        return None
+    above, _, below = number.replace(",", "").partition("/")
+    *whole, numerator = above.split()
+    denominator = Fraction(below.strip() or 1)
+    if not denominator:
+        return None
+    value = sum(map(Fraction, whole), Fraction(numerator) / denominator)
+    return -value if sign else value
+
+
+def _marked_answer(text: str, terms: list[_Term]) -> int | None:
+    """The first number after the last marker, or the result if that number opens an equation."""
+    marker_ends = [marker.end() for marker in _MARKER.finditer(text, 0, terms[-1].start)]
+    if not marker_ends:
+        return None
+    first = next(index for index, term in enumerate(terms) if term.start >= marker_ends[-1])
+    if re.search(r"[a-z]{2}[.!?]\s", text[marker_ends[-1] : terms[first].start]):
+        return None  # "The answer is simple. Take 3 and ..." marks nothing
+    index = first
+    for later in range(first + 1, len(terms)):
+        between = text[terms[later - 1].end : terms[later].start]
+        if _SENTENCE_END.search(between) or not re.search(r"[-+*/=]", between):
+            break
+        if between.rstrip(" *").endswith("="):
+            index = later
+    return first if terms[index].value is None else index
+
+
+def _last_answer(text: str, terms: list[_Term]) -> int:
+    """The last number, or the left side of "14 = 8 + 6"."""
+    last = len(terms) - 1
+    if last and terms[last].value is None and text[terms[last - 1].end : terms[last].start].strip() == "=":
+        return last - 1
+    return last
+
+
+def _among_guesses(text: str, terms: list[_Term], index: int) -> bool:
+    for step in (-1, 1):
+        here = index
+        while 0 <= here + step < len(terms):
+            left, right = sorted((here, here + step))
+            between = text[terms[left].end : terms[right].start]
+            if not _BETWEEN_GUESSES.fullmatch(between) or _starts_anew(text, terms[left], between):
+                break
+            here += step
+            if terms[here].value is None:
+                break
+            if terms[here].value != terms[index].value:
+                return True
+    return False
+
+
+def _starts_anew(text: str, left: _Term, between: str) -> bool:
+    """Whether a marker follows a number that had none, or a new line follows a line of working."""
+    before = text[max(left.start - 200, 0) : left.start].rpartition("\n")[2]
+    if _MARKER.search(between):
+        return not _MARKER.search(before)
+    return "\n" in between and bool(re.search(r"\w", before))
+
+
+def _canonical(value: Fraction) -> str:
+    decimal = Context(prec=4 * _MAX_DIGITS).divide(Decimal(value.numerator), Decimal(value.denominator))
+    return f"{decimal:f}" if decimal == value else str(value)
