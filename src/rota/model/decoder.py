@@ -1,0 +1,75 @@
+"""The decoder: a frozen base that wears one adapter at a time."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from rota.model.adapter import Adapter, ValueHead
+from rota.model.attention import Attention
+from rota.model.cache import KVCache
+from rota.model.frozen import FrozenModule
+from rota.model.layers import Block, Embedding, Norm
+from rota.model.layout import EMBEDDING, FINAL_NORM, OUTPUT, matrices
+from rota.model.positions import rotation_at
+from rota.model.projection import Projection
+from rota.model.spec import ModelSpec
+from rota.parallel.group import TensorGroup
+
+
+class Decoder(nn.Module):
+    """It starts without weights. `with_output` is False for a base that only ever scores."""
+
+    def __init__(self, spec: ModelSpec, group: TensorGroup, *, with_output: bool) -> None:
+        super().__init__()
+        self.spec, self.group = spec, group
+        output = matrices(spec)[OUTPUT]
+        self.vocabulary = output.split.span(group.rank, group.size)  # this rank's tokens
+        self.embedding = Embedding(self.vocabulary, group)
+        self.blocks = nn.ModuleList(Block(spec, layer, group) for layer in range(spec.layers))
+        self.norm = Norm(FINAL_NORM, spec.norm_eps)
+        if with_output:
+            self.output = Projection({OUTPUT: output}, group, EMBEDDING if spec.tied_output else None)
+        self.value_head: ValueHead | None = None
+
+    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, wanted: Tensor | None = None) -> Tensor:
+        """[T], [T] -> the final hidden states [N, D] at the `wanted` places, or at all of them."""
+        hidden = self.embedding(tokens)
+        rotation = rotation_at(positions, self.spec.rotary, self.spec.head_width, hidden.dtype)
+        for block in self.blocks:
+            hidden = block(hidden, rotation, attention)
+        return self.norm(hidden if wanted is None else hidden.index_select(0, wanted))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[N, D] -> [N, V] in fp32, on every rank. Not for gradients: see `logprobs`."""
+        return matrices(self.spec)[OUTPUT].split.join(self.output(hidden), self.group, dim=1).float()
+
+    def values(self, hidden: Tensor) -> Tensor:
+        """[N, D] -> [N] in fp32."""
+        assert self.value_head is not None, "this role has no value head"
+        return self.value_head(hidden)
+
+    def new_cache(self, slots: int, length: int) -> KVCache:
+        kv_heads = next(block.kv_heads for block in self.blocks if isinstance(block, Block))
+        return KVCache(self.spec.layers, slots, kv_heads, length, self.spec.head_width, like=self.norm.weight)
+
+    def wear(self, adapter: Adapter | None) -> None:
+        loras = {lora.name: lora for lora in adapter.loras} if adapter else {}
+        for module in self._frozen():
+            if isinstance(module, Projection):
+                module.wear(loras)
+        self.value_head = adapter.head if adapter else None
+
+    def sources(self) -> list[tuple[str, ...]]:
+        """What `load` needs: for each tensor, the layout's weights that it stacks."""
+        return list(dict.fromkeys(names for module in self._frozen() for names in module.sources.values()))
+
+    def load(self, tensors: Mapping[tuple[str, ...], Tensor]) -> None:
+        for module in self._frozen():
+            module.load(tensors)
+
+    def unload(self) -> None:
+        for module in self._frozen():
+            module.unload()
+
+    def _frozen(self) -> list[FrozenModule]:
+        return [module for module in self.modules() if isinstance(module, FrozenModule)]

@@ -1,0 +1,120 @@
+"""The name and shape of every weight, and how tensor parallelism splits it.
+
+Files, adapters and the decoder all use these names. `weights/` translates each format to them.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor
+
+from rota.model.spec import ModelSpec
+from rota.parallel.group import Group
+
+EMBEDDING, OUTPUT, FINAL_NORM = "embedding", "output", "norm"
+
+
+@dataclass(frozen=True)
+class Split:
+    """`length` indices of `dim` are dealt out in `blocks` whole blocks. Ranks may get unequal shares."""
+
+    dim: int
+    length: int
+    blocks: int
+
+    def span(self, rank: int, size: int) -> range:
+        block = self.length // self.blocks
+        return range(self.blocks * rank // size * block, self.blocks * (rank + 1) // size * block)
+
+    def take(self, whole: Tensor, group: Group) -> Tensor:
+        span = self.span(group.rank, group.size)
+        return whole.narrow(self.dim, span.start, len(span))
+
+    def join(self, part: Tensor, group: Group, dim: int | None = None) -> Tensor:
+        lengths = [len(self.span(rank, group.size)) for rank in range(group.size)]
+        return group.concatenate(part, self.dim if dim is None else dim, lengths)
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    split: Split | None = None  # None: every rank has all of it
+
+    def take(self, whole: Tensor, group: Group) -> Tensor:
+        return self.split.take(whole, group) if self.split else whole
+
+    def join(self, part: Tensor, group: Group) -> Tensor:
+        return self.split.join(part, group) if self.split else part
+
+    def local_shape(self, group: Group) -> tuple[int, ...]:
+        shape = list(self.shape)
+        if self.split:
+            shape[self.split.dim] = len(self.split.span(group.rank, group.size))
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear map, split by its outputs (dim 0) or its inputs (dim 1)."""
+
+    outputs: int
+    inputs: int
+    split: Split
+    has_bias: bool = False
+
+    @property
+    def splits_outputs(self) -> bool:
+        return self.split.dim == 0
+
+    @property
+    def weight(self) -> Weight:
+        return Weight((self.outputs, self.inputs), self.split)
+
+    @property
+    def bias(self) -> Weight:
+        return Weight((self.outputs,), self.split if self.splits_outputs else None)
+
+    def lora_a(self, rank: int) -> Weight:
+        return Weight((rank, self.inputs), None if self.splits_outputs else self.split)
+
+    def lora_b(self, rank: int) -> Weight:
+        return Weight((self.outputs, rank), self.split if self.splits_outputs else None)
+
+
+@cache
+def matrices(spec: ModelSpec) -> dict[str, Matrix]:
+    """Every linear map that can carry LoRA. Attention is split by KV head, each with its query heads."""
+    width, queries, keys = spec.width, spec.heads * spec.head_width, spec.kv_heads * spec.head_width
+    mlp = spec.mlp_width
+    block = {
+        "query": Matrix(queries, width, Split(0, queries, spec.kv_heads), spec.attention_bias),
+        "key": Matrix(keys, width, Split(0, keys, spec.kv_heads), spec.attention_bias),
+        "value": Matrix(keys, width, Split(0, keys, spec.kv_heads), spec.attention_bias),
+        "attention_out": Matrix(width, queries, Split(1, queries, spec.kv_heads), spec.attention_bias),
+        "gate": Matrix(mlp, width, Split(0, mlp, mlp), spec.mlp_bias),
+        "up": Matrix(mlp, width, Split(0, mlp, mlp), spec.mlp_bias),
+        "down": Matrix(width, mlp, Split(1, mlp, mlp), spec.mlp_bias),
+    }
+    blocks = {f"layers.{layer}.{name}": matrix for layer in range(spec.layers) for name, matrix in block.items()}
+    return {**blocks, OUTPUT: Matrix(spec.vocab_size, width, Split(0, spec.vocab_size, spec.vocab_size))}
+
+
+@cache
+def base_weights(spec: ModelSpec) -> dict[str, Weight]:
+    """Every frozen tensor. A tied output is the embedding, and has no entry."""
+    weights = {f"{EMBEDDING}.weight": matrices(spec)[OUTPUT].weight, f"{FINAL_NORM}.weight": Weight((spec.width,))}
+    for layer in range(spec.layers):
+        for norm in ("attention_norm", "mlp_norm"):
+            weights[f"layers.{layer}.{norm}.weight"] = Weight((spec.width,))
+    for name, matrix in matrices(spec).items():
+        if not (name == OUTPUT and spec.tied_output):
+            weights[f"{name}.weight"] = matrix.weight
+        if matrix.has_bias:
+            weights[f"{name}.bias"] = matrix.bias
+    return weights
+
+
+def body_size(spec: ModelSpec) -> int:
+    """The number of frozen weights that a critic of this shape holds."""
+    return sum(math.prod(weight.shape) for name, weight in base_weights(spec).items() if name != f"{OUTPUT}.weight")

@@ -1,0 +1,83 @@
+"""Sequences side by side without padding, with each common prefix stored once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+# A prefix under this share of its sequence saves less than the explicit attention mask that it needs costs.
+_LEAST_SHARED = 1 / 16
+# A shared token's keys and values are still held once per sequence: at most this share of a token's memory.
+_COST_OF_SHARED = 1 / 8
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """Each sequence stores only the tokens after its common prefix with the sequence before it."""
+
+    members: list[int]  # [N], each sequence's index in the list that was packed
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T]
+    own_lengths: list[int]  # [N], the tokens that each sequence stores
+    places: list[list[int]]  # for each sequence, where in T all its tokens are, prefix included
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(places) for places in self.places]
+
+    def tails(self, counts: Sequence[int]) -> Tensor:
+        """Where in T the last `counts[i]` tokens of each sequence are, one sequence after another."""
+        tails = (places[len(places) - count :] for places, count in zip(self.places, counts, strict=True))
+        return torch.tensor(list(chain.from_iterable(tails)), device=self.tokens.device)
+
+
+def pack(
+    sequences: Sequence[Sequence[int]], max_tokens: int, max_sequences: int, device: torch.device
+) -> Iterator[PackedBatch]:
+    """Cut the sequences into batches of about `max_tokens`. A longer sequence gets a batch to itself."""
+    members: list[tuple[int, int]] = []  # a sequence's index, and how many tokens it shares
+    cost = 0.0
+    # In sorted order, the sequence with the longest common prefix is always the one just before.
+    for index in sorted(range(len(sequences)), key=lambda index: list(sequences[index])):
+        length = len(sequences[index])
+        shared = _shared_length(sequences[members[-1][0]], sequences[index]) if members else 0
+        added = length - shared + shared * _COST_OF_SHARED
+        if members and (cost + added > max_tokens or len(members) == max_sequences):
+            yield _batch(sequences, members, device)
+            members, cost, shared, added = [], 0.0, 0, length
+        members.append((index, shared))
+        cost += added
+    if members:
+        yield _batch(sequences, members, device)
+
+
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def _shared_length(previous: Sequence[int], sequence: Sequence[int]) -> int:
+    """Every sequence keeps at least one token of its own, so that none is empty."""
+    shared = min(common_prefix_length(previous, sequence), len(sequence) - 1)
+    return shared if shared >= _LEAST_SHARED * len(sequence) else 0
+
+
+def _batch(sequences: Sequence[Sequence[int]], members: list[tuple[int, int]], device: torch.device) -> PackedBatch:
+    tokens: list[int] = []
+    positions: list[int] = []
+    places: list[list[int]] = []
+    for index, shared in members:
+        own = sequences[index][shared:]
+        prefix = places[-1][:shared] if shared else []
+        places.append([*prefix, *range(len(tokens), len(tokens) + len(own))])
+        positions += range(shared, shared + len(own))
+        tokens += own
+    return PackedBatch(
+        members=[index for index, _ in members],
+        tokens=torch.tensor(tokens, device=device),
+        positions=torch.tensor(positions, device=device),
+        own_lengths=[len(sequences[index]) - shared for index, shared in members],
+        places=places,
+    )

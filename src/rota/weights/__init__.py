@@ -1,0 +1,1 @@
+"""Checkpoint formats, translated to and from the names of `model.layout`."""

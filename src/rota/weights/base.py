@@ -1,0 +1,102 @@
+"""A base model's frozen weights on disk, in any format."""
+
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rota.errors import RotaError, first_few
+from rota.model.layout import OUTPUT, base_weights
+from rota.model.spec import ModelSpec
+from rota.parallel.group import Group
+from rota.weights.families import Family, ModuleNames
+from rota.weights.files import StoredTensor, TensorFile
+from rota.weights.hub import Location
+from rota.weights.settings import Settings
+
+# Mapped pages count as resident memory, so the files are unmapped each time this much has been read.
+_BYTES_PER_MAPPING = 2**28
+
+
+@dataclass(frozen=True)
+class BaseWeights:
+    location: Location
+    config: Settings
+    spec: ModelSpec
+    family: Family
+    is_meta: bool
+    files: Sequence[TensorFile]
+    tensors: Mapping[str, StoredTensor]  # by the layout's names
+
+    @property
+    def identity(self) -> object:
+        """Equal for two checkpoints that can share one copy on the device."""
+        return tuple(file.path.resolve() for file in self.files), self.spec
+
+    @property
+    def has_output(self) -> bool:
+        return self.spec.tied_output or f"{OUTPUT}.weight" in self.tensors
+
+    def read(
+        self, sources: Sequence[tuple[str, ...]], group: Group, dtype: torch.dtype
+    ) -> dict[tuple[str, ...], Tensor]:
+        """This rank's slices of the weights in each source, stacked, on the host. No file stays mapped."""
+        layout, stacks, mapped = base_weights(self.spec), {}, 0
+        for names in sources:
+            shapes = [layout[name].local_shape(group) for name in names]
+            rows = [shape[0] for shape in shapes]
+            stacks[names] = torch.empty(sum(rows), *shapes[0][1:], dtype=dtype)
+            for name, part in zip(names, stacks[names].split(rows), strict=True):
+                whole = self.tensors[name].read()
+                part.copy_(layout[name].take(whole, group))
+                mapped += whole.nbytes
+            if mapped >= _BYTES_PER_MAPPING:
+                self.close()
+                mapped = 0
+        self.close()
+        return stacks
+
+    def fingerprint(self) -> str:
+        """Tells fine-tunes of one shape apart, from a few rows. It is the same in every format."""
+        digest = hashlib.sha256()
+        for layer in (0, self.spec.layers - 1):
+            for module in ("attention_norm", "query", "value", "down"):
+                rows = self.tensors[f"layers.{layer}.{module}.weight"].read()[:64]
+                digest.update(rows.to(torch.bfloat16).contiguous().view(torch.int16).numpy().tobytes())
+        self.close()
+        return digest.hexdigest()[:16]
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+
+
+def check_weights(
+    tensors: Mapping[str, StoredTensor], unread: Collection[str], spec: ModelSpec, names: ModuleNames, config: Settings
+) -> None:
+    """Refuse weights that are missing, left over or of the wrong shape. Only a policy needs the output."""
+    if spec.heads % spec.kv_heads or spec.head_width % 2:
+        raise RotaError(f"{config.where}: the KV heads must divide the heads, and a head's width must be even.")
+    expected = base_weights(spec)
+    cure = f"Check that the weights are complete and that {config.where} is theirs."
+    if missing := [names.tensor(name) for name in expected if name not in tensors and name != f"{OUTPUT}.weight"]:
+        raise RotaError(f"The checkpoint lacks {first_few(missing)}. {cure}")
+    for name, tensor in tensors.items():
+        check_shape(names.tensor(name), tensor.shape, expected[name].shape, cure)
+    if unread:
+        raise RotaError(
+            f"The checkpoint holds weights that have no place in the model: {first_few(sorted(unread))}. {cure}"
+        )
+
+
+def check_shape(key: str, shape: Sequence[int], expected: Sequence[int], cure: str) -> None:
+    if tuple(shape) != tuple(expected):
+        raise RotaError(f"{key} has the shape {list(shape)}, but should have {list(expected)}. {cure}")
+
+
+def read_head(key: str, stored: StoredTensor, spec: ModelSpec) -> Tensor:
+    cure = "A reward model or critic gives one score, so a classifier needs num_labels=1."
+    check_shape(key, stored.shape, (1, spec.width), cure)
+    return stored.read().to(torch.float32, copy=True)

@@ -1,0 +1,94 @@
+"""Opening whatever a `*_ckpt_dir` names. Shapes are checked here; no base weights are loaded."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rota.config.text import read_json_object
+from rota.errors import RotaError, first_few
+from rota.model.adapter import AdapterWeights, HeadWeights
+from rota.weights import peft
+from rota.weights.base import BaseWeights
+from rota.weights.hub import Location, locate
+from rota.weights.huggingface import open_hugging_face, weight_files
+from rota.weights.manifest import Manifest
+from rota.weights.meta import open_meta, shard_files
+from rota.weights.settings import Settings
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    base: BaseWeights
+    adapter: AdapterWeights  # empty for a plain language model
+    folders: tuple[Path, ...]  # where its tokenizer may be, nearest first
+
+    @property
+    def stop_ids(self) -> set[int]:
+        """All that Rota takes from generation_config.json: its sampling settings would skew the rollouts."""
+        files = [path for folder in self.folders if (path := folder / "generation_config.json").is_file()]
+        generation = read_json_object(files[0]) if files else {}
+        ids = generation.get("eos_token_id", self.base.config.values.get("eos_token_id"))
+        return {ids} if isinstance(ids, int) else set(ids or [])
+
+
+def open_checkpoint(name: str, config_file: str | None = None) -> Checkpoint:
+    location = locate(name)
+    config = Settings.read(Path(config_file)) if config_file else None
+    is_adapter = (location.folder / peft.CONFIG_FILE).is_file()
+    checkpoint = _open_adapter(location, config) if is_adapter else _open_model(location, config)
+    checkpoint.base.close()
+    return checkpoint
+
+
+def _open_model(location: Location, config: Settings | None) -> Checkpoint:
+    """With both formats in one folder, a params.json that was asked for chooses Meta's."""
+    folder = location.folder
+    wants_meta = config is not None and "dim" in config.values
+    if weight_files(folder) and not (wants_meta and shard_files(folder)):
+        if wants_meta:
+            raise RotaError(
+                f"{folder} is in Hugging Face's format, but its config file is a params.json. Leave that out."
+            )
+        return Checkpoint(*open_hugging_face(location, config or Settings.read(folder / "config.json")), (folder,))
+    if shard_files(folder):
+        if config is None and not (folder / "params.json").is_file():
+            raise RotaError(
+                f"{folder} holds Meta shards but no params.json. Name one with the matching *_config_file flag."
+            )
+        base, adapter = open_meta(location, config or Settings.read(folder / "params.json"))
+        # Meta's downloads of Llama 1 and 2 keep the tokenizer one folder up.
+        above = [folder.parent] if (folder.parent / "tokenizer.model").is_file() else []
+        return Checkpoint(base, adapter, (folder, *above))
+    inner = sorted(str(path) for pattern in ("epoch-*", "actor/epoch-*") for path in folder.glob(pattern))
+    raise RotaError(
+        f"{location.name} holds no weights: no model.safetensors, consolidated.00.pth or {peft.CONFIG_FILE}."
+        + (f" Did you mean one of {first_few(inner)}?" if inner else "")
+    )
+
+
+def _open_adapter(location: Location, config: Settings | None) -> Checkpoint:
+    adapter_config = Settings.read(location.folder / peft.CONFIG_FILE)
+    manifest = Manifest.read(location.folder)
+    cure = f"Set base_model_name_or_path in {adapter_config.where} to the model that it was trained on."
+    base_name = adapter_config.values.get("base_model_name_or_path")
+    if not base_name:
+        raise RotaError(f"The adapter {location.name} does not name its base. {cure}")
+    try:
+        base_location = locate(base_name, adapter_config.values.get("revision"))
+    except RotaError as error:
+        raise RotaError(f"The base of the adapter {location.name} was not found. {error} {cure}") from None
+    if config is None and manifest:
+        config = Settings(manifest.base_config, location.folder / "rota.json")
+    model = _open_model(base_location, config)
+    if manifest and manifest.base_fingerprint != model.base.fingerprint():
+        raise RotaError(f"{base_name} holds other weights than {location.name} was trained on. {cure}")
+
+    adapter = peft.read_adapter(adapter_config, model.base)
+    if manifest and adapter.head:
+        deviation = manifest.reward_deviation
+        raw_head = HeadWeights(adapter.head.weight * deviation, manifest.value_bias * deviation + manifest.reward_mean)
+        adapter = replace(adapter, head=raw_head)
+    elif model.adapter.loras and not manifest:
+        raise RotaError(f"{base_name} has LoRA weights of its own, so it cannot also be the base of {location.name}.")
+    # Rota's adapter for shards with LoRA keys is those factors trained further, so it replaces them.
+    adapter = replace(adapter, head=adapter.head or model.adapter.head)
+    return Checkpoint(model.base, adapter, (location.folder, *model.folders))

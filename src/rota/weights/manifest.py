@@ -1,0 +1,44 @@
+"""rota.json: what one of Rota's checkpoints records beyond a PEFT adapter."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from rota.config.text import read_json_object
+from rota.errors import RotaError
+
+MANIFEST_FILE = "rota.json"
+FORMAT_VERSION = 1
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    base_fingerprint: str
+    base_config: dict[str, Any]  # the config file may have lain anywhere, so its content is kept
+    # A critic's head predicts scaled scores: (head(hidden) + value_bias) * deviation + mean is a raw one.
+    value_bias: float = 0.0
+    reward_mean: float = 0.0
+    reward_deviation: float = 1.0
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        path = folder / MANIFEST_FILE
+        if not path.is_file():
+            return None
+        content = read_json_object(path)
+        if content.get("format_version") != FORMAT_VERSION:
+            raise RotaError(
+                f"{path} has format version {content.get('format_version')}, and this Rota reads version "
+                f"{FORMAT_VERSION}. Upgrade Rota."
+            )
+        try:
+            return cls(**content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise RotaError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}.") from None
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,135 @@
+"""PEFT's LoRA adapters, read and written."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from rota.errors import RotaError, first_few
+from rota.model.adapter import VALUE_HEAD, AdapterWeights, HeadWeights, LoraWeights
+from rota.model.layout import EMBEDDING, OUTPUT, matrices
+from rota.weights.base import BaseWeights, check_shape, read_head
+from rota.weights.files import StoredTensor, TensorFile
+from rota.weights.settings import Settings
+
+CONFIG_FILE = "adapter_config.json"
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_PREFIX = "base_model.model."
+# Options that change what the factors mean. Those that add tensors are caught by their tensors, too.
+_PLAIN_LORA: Mapping[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "use_dora": (False,),
+    "use_qalora": (False,),
+    "lora_bias": (False,),
+    "fan_in_fan_out": (False,),
+    "layer_replication": (None,),
+    "alora_invocation_tokens": (None,),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others rewrite the base
+}
+
+
+def read_adapter(config: Settings, base: BaseWeights) -> AdapterWeights:
+    for option, supported in _PLAIN_LORA.items():
+        config.require(option, *supported)
+    folder, names = config.where.parent, base.family.names
+    file = TensorFile(next((folder / f for f in _WEIGHT_FILES if (folder / f).is_file()), folder / _WEIGHT_FILES[0]))
+    stored = {key.removeprefix(_PREFIX): tensor for key, tensor in file.tensors().items()}
+    cure = f"Check that {folder} is complete and was trained on {base.location.name}."
+
+    loras = {}
+    for name, matrix in matrices(base.spec).items():
+        module = names.module(name)
+        keys = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+        # A classifier has no output, whatever its targets' pattern would match.
+        if not (keys[0] in stored if name == OUTPUT else _is_target(module, config.values)):
+            continue
+        if missing := [key for key in keys if key not in stored]:
+            raise RotaError(f"The adapter lacks {first_few(missing)}. {cure}")
+        rank = _by_pattern(config, "rank_pattern", module, config.count("r", 8))
+        alpha = _by_pattern(config, "alpha_pattern", module, config.number("lora_alpha", 8))
+        for key, weight in zip(keys, (matrix.lora_a(rank), matrix.lora_b(rank)), strict=True):
+            check_shape(key, stored[key].shape, weight.shape, cure)
+        a, b = (stored.pop(key).read().to(torch.float32, copy=True) for key in keys)
+        loras[name] = LoraWeights(a, b, alpha * math.sqrt(rank) if config.switch("use_rslora") else alpha)
+
+    head_key = names.tensor(f"{VALUE_HEAD}.weight")
+    head = HeadWeights(read_head(head_key, stored.pop(head_key), base.spec)) if head_key in stored else None
+    if unread := [key for key, tensor in stored.items() if not _repeats_base(key, tensor, base)]:
+        raise RotaError(
+            f"{folder} holds more than LoRA on the projections and a score head: {first_few(unread)}. "
+            "Merge it into its base with PEFT's merge_and_unload, and give the merged model."
+        )
+    return AdapterWeights(loras, head)
+
+
+def write_adapter(folder: Path, adapter: AdapterWeights, base: BaseWeights) -> None:
+    names = base.family.names
+    loras = {names.module(name): lora for name, lora in adapter.loras.items()}
+    tensors = {f"{module}.lora_A.weight": lora.a for module, lora in loras.items()}
+    tensors |= {f"{module}.lora_B.weight": lora.b for module, lora in loras.items()}
+    if adapter.head:
+        tensors[names.tensor(f"{VALUE_HEAD}.weight")] = adapter.head.weight
+    rank, alpha = Counter((lora.rank, lora.alpha) for lora in loras.values()).most_common(1)[0][0]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if adapter.head else "CAUSAL_LM",
+        "base_model_name_or_path": base.location.name,
+        "revision": base.location.revision,
+        "r": rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": _shortest_targets(loras, [names.module(name) for name in matrices(base.spec)]),
+        "rank_pattern": {module: lora.rank for module, lora in loras.items() if lora.rank != rank},
+        "alpha_pattern": {module: lora.alpha for module, lora in loras.items() if lora.alpha != alpha},
+        "modules_to_save": [names.module(VALUE_HEAD)] if adapter.head else None,
+    }
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    tensors = {_PREFIX + key: tensor.contiguous() for key, tensor in tensors.items()}
+    save_file(tensors, folder / _WEIGHT_FILES[0], metadata={"format": "pt"})
+
+
+def _is_target(module: str, config: Mapping[str, Any]) -> bool:
+    targets, layers = config.get("target_modules") or ["q_proj", "v_proj"], config.get("layers_to_transform")
+    if _matches(module, config.get("exclude_modules") or []):
+        return False
+    if isinstance(targets, str):
+        return targets == "all-linear" or _matches(module, targets)
+    layers = [layers] if isinstance(layers, int) else layers
+    in_layers = not layers or any(f".{layer}." in module for layer in layers)
+    return module in targets or (in_layers and _matches(module, targets))
+
+
+def _matches(module: str, selection: str | Iterable[str]) -> bool:
+    """PEFT reads a string as a regular expression, and a list as endings of names."""
+    if isinstance(selection, str):
+        return bool(re.fullmatch(selection, module))
+    return any(f".{module}".endswith(f".{ending}") for ending in selection)
+
+
+def _by_pattern(config: Settings, option: str, module: str, default: Any) -> Any:
+    patterns = config.values.get(option) or {}
+    return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+
+
+def _repeats_base(key: str, tensor: StoredTensor, base: BaseWeights) -> bool:
+    """With LoRA on the output, PEFT also saves the frozen output and embedding."""
+    sources = {EMBEDDING: EMBEDDING, OUTPUT: EMBEDDING if base.spec.tied_output else OUTPUT}
+    for module, source in sources.items():
+        original = base.tensors.get(f"{source}.weight")
+        if original and key.replace(".base_layer", "") == base.family.names.tensor(f"{module}.weight"):
+            copy = tensor.read()
+            return torch.equal(copy, original.read().to(copy.dtype))
+    return False
+
+
+def _shortest_targets(adapted: Iterable[str], modules: Iterable[str]) -> list[str]:
+    """Endings such as q_proj where they say the same as the full names; servers expect those."""
+    endings = sorted({module.rpartition(".")[2] for module in adapted})
+    return endings if set(adapted) == {m for m in modules if _matches(m, endings)} else sorted(adapted)

@@ -1,0 +1,50 @@
+"""Typed access to a checkpoint's JSON files, with errors that name the file and the key."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from rota.config.text import read_json_object
+from rota.errors import RotaError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A key that is null counts as left out. A key without a default is required."""
+
+    values: Mapping[str, Any]
+    where: Path
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(read_json_object(path), path)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or value < 1:
+            raise RotaError(f"{self.where}: {key} should be a positive whole number, but is {value!r}.")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not value > 0:
+            raise RotaError(f"{self.where}: {key} should be a positive number, but is {value!r}.")
+        return float(value)
+
+    def switch(self, key: str) -> bool:
+        return bool(self.require(key, False, True))
+
+    def require(self, key: str, *supported: Any) -> Any:
+        """The key's value, which must be one of `supported`. The first is its default."""
+        value = supported[0] if self.values.get(key) is None else self.values[key]
+        if value not in supported:
+            choices = " or ".join(map(repr, supported))
+            raise RotaError(f"{self.where}: {key} is {value!r}, which Rota does not implement. It takes {choices}.")
+        return value
+
+    def _get(self, key: str, default: Any) -> Any:
+        value = default if self.values.get(key) is None else self.values[key]
+        if value is None:
+            raise RotaError(f"{self.where} has no {key}.")
+        return value
