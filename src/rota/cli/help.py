@@ -1,0 +1,57 @@
+"""The text of --help, made from the flags' own descriptions."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from rota.config.train import POSITIONAL_FLAGS, TrainConfig
+
+OVERVIEW = """\
+Rota trains language models with PPO. The actor, critic and reward model take turns on the device.
+
+  rota demo     train a small model on built-in arithmetic questions, in a few minutes
+  rota train    train your model on your prompts
+
+rota COMMAND --help explains every flag."""
+
+TRAIN_USAGE = """\
+usage: rota train FLAGS | python ppo_train.py FLAGS | torchrun --nproc_per_node N ppo_train.py FLAGS
+
+Train a language model with PPO. A run needs --actor_ckpt_dir, --train_file, --log_dir and one source of
+reward: --task, --reward_fn or --reward_model_ckpt_dir."""
+
+DEMO_USAGE = """\
+usage: rota demo [FLAGS]
+
+Train a small model with PPO on built-in arithmetic questions. Every flag of `rota train` works here too."""
+
+_SECTIONS = {
+    "actor_ckpt_dir": f"Models, data and run length (these {POSITIONAL_FLAGS} are llama-rlhf's, in its order)",
+    "rollout_size": "Rollouts",
+    "reward_fn": "Rewards",
+    "kl_coef": "PPO",
+    "tensor_parallel_size": "Hardware and repeatability",
+}
+
+
+def flag_help(usage: str, defaults: Mapping[str, Any] | None = None) -> str:
+    """`defaults` are those that a command sets in place of `train`'s."""
+    defaults = defaults or {}
+    lines = [usage]
+    for name, field in TrainConfig.model_fields.items():
+        if name in _SECTIONS:
+            lines += ["", f"{_SECTIONS[name]}:"]
+        text = str(field.description)
+        if name in defaults:
+            text = f"{text.split(' Default: ')[0]} Default: {defaults[name]}."
+        elif field.is_required():
+            text += " Required."
+        elif field.default is not None:
+            text += f" Default: {field.default}."
+        lines.append(_entry(name, text))
+    lines += ["", "Settings from a file:", _entry("config", "A TOML or JSON file with these names. Flags win.")]
+    return "\n".join(lines)
+
+
+def _entry(name: str, text: str) -> str:
+    return textwrap.fill(text, 110, initial_indent=f"  --{name}".ljust(30), subsequent_indent=" " * 30)

@@ -1,0 +1,63 @@
+"""The `rota` command."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+import rota
+from rota.cli import help as help_text
+from rota.cli.arguments import collect_flags
+from rota.config.demo import DEMO_DEFAULTS, demo_config
+from rota.errors import RotaError, did_you_mean
+
+# torchrun ends every rank when one exits, so a pause lets the first rank speak for all that share its error.
+_SECONDS_FOR_FIRST_RANK = 8
+
+
+def _train(words: Sequence[str]) -> None:
+    rota.train(**collect_flags(words, by_position=True))
+
+
+def _demo(words: Sequence[str]) -> None:
+    config = demo_config(collect_flags(words, by_position=False))
+    from rota.drivers.demo import run_demo
+
+    run_demo(config)
+
+
+_COMMANDS = {
+    "train": (_train, lambda: help_text.flag_help(help_text.TRAIN_USAGE)),
+    "demo": (_demo, lambda: help_text.flag_help(help_text.DEMO_USAGE, DEMO_DEFAULTS)),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return the exit status: 2 for a mistake of the user's."""
+    try:
+        _dispatch(*(sys.argv[1:] if argv is None else argv))
+    except RotaError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(_SECONDS_FOR_FIRST_RANK)
+        print(f"rota: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("rota: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _dispatch(name: str = "--help", *words: str) -> None:
+    if name in ("--help", "-h", "help"):
+        print(help_text.OVERVIEW)
+    elif name == "--version":
+        print(f"rota {rota.__version__}")
+    elif name not in _COMMANDS:
+        hint = did_you_mean(name, _COMMANDS) or f" The commands are {' and '.join(_COMMANDS)}."
+        raise RotaError(f"There is no command '{name}'.{hint}")
+    else:
+        run, describe = _COMMANDS[name]
+        if "--help" in words or "-h" in words:
+            print(describe())
+        else:
+            run(words)

@@ -1,0 +1,153 @@
+"""Which checkpoint plays which role, and whether they can work together."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from rota.config.train import TrainConfig
+from rota.data.prompts import PromptFormat
+from rota.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
+from rota.data.transcripts import classifier_transcript, token_transcript, verifier_transcript
+from rota.errors import RotaError
+from rota.model.adapter import AdapterWeights
+from rota.model.layout import body_size
+from rota.phases.score import RewardReading
+from rota.weights.checkpoint import Checkpoint, open_checkpoint
+from rota.weights.hub import locate
+
+_DEFAULT_TOKENIZER = Path("config/tokenizer.model")
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    checkpoint: Checkpoint
+    reading: RewardReading
+    shares_tokenizer: bool
+
+
+@dataclass(frozen=True)
+class Cast:
+    tokenizer: Tokenizer
+    actor: Checkpoint
+    critic: Checkpoint
+    reward_model: RewardModel | None
+
+    @property
+    def checkpoints(self) -> dict[str, Checkpoint]:
+        reward = {"reward model": self.reward_model.checkpoint} if self.reward_model else {}
+        return {"actor": self.actor, "critic": self.critic, **reward}
+
+
+def choose_cast(config: TrainConfig) -> Cast:
+    actor = _open("actor", config.actor_ckpt_dir, config.actor_config_file)
+    if not actor.base.has_output:
+        raise RotaError(
+            f"--actor_ckpt_dir {config.actor_ckpt_dir} lacks the output weights (lm_head or output), so it "
+            "cannot generate. Give a language model, not a critic or reward model."
+        )
+    tokenizer = _actor_tokenizer(config, actor)
+    reward_model = _reward_model(config, actor, tokenizer)
+    critic = _critic(config, actor, tokenizer, reward_model)
+    _refuse_contradicting_flags(config, "actor", actor)
+    if config.critic_ckpt_dir:
+        _refuse_contradicting_flags(config, "critic", critic)
+    return Cast(tokenizer, actor, critic, reward_model)
+
+
+def _open(role: str, name: str, config_file: str | None) -> Checkpoint:
+    try:
+        return open_checkpoint(name, config_file)
+    except RotaError as error:
+        raise RotaError(f"--{role}_ckpt_dir: {error}") from error.__cause__
+
+
+def _actor_tokenizer(config: TrainConfig, actor: Checkpoint) -> Tokenizer:
+    if name := config.tokenizer_path:
+        if not Path(name).exists() and Path(name).suffix in (".model", ".json"):
+            raise RotaError(f"--tokenizer_path {name} does not exist.")
+        path = Path(name) if Path(name).exists() else locate(name, with_weights=False).folder
+    else:
+        path = _folder_with_tokenizer(actor) or _DEFAULT_TOKENIZER
+        if not path.exists():
+            raise RotaError(f"There is no tokenizer in {config.actor_ckpt_dir} or at {path}. Give --tokenizer_path.")
+    tokenizer = load_tokenizer(path)
+    _refuse_too_many_tokens(tokenizer, "actor", actor)
+    return tokenizer
+
+
+def _folder_with_tokenizer(checkpoint: Checkpoint) -> Path | None:
+    return next(filter(has_tokenizer, checkpoint.folders), None)
+
+
+def _own_tokenizer(role: str, checkpoint: Checkpoint, actor: Checkpoint, actors: Tokenizer) -> Tokenizer:
+    """A checkpoint without a tokenizer borrows the actor's, if their vocabularies are of one size."""
+    folder, vocab_size = _folder_with_tokenizer(checkpoint), checkpoint.base.spec.vocab_size
+    if folder is None and vocab_size not in (actor.base.spec.vocab_size, actors.size):
+        raise RotaError(
+            f"The {role} has a vocabulary of {vocab_size} tokens and the actor one of {actor.base.spec.vocab_size}, "
+            f"and {checkpoint.folders[0]} holds no tokenizer. A critic needs the actor's vocabulary; "
+            "a reward model may have another, with its tokenizer beside its weights."
+        )
+    tokenizer = actors if folder in (None, actors.path) else load_tokenizer(folder)
+    _refuse_too_many_tokens(tokenizer, role, checkpoint)
+    return tokenizer
+
+
+def _refuse_too_many_tokens(tokenizer: Tokenizer, role: str, checkpoint: Checkpoint) -> None:
+    if tokenizer.size > checkpoint.base.spec.vocab_size:
+        raise RotaError(
+            f"The tokenizer {tokenizer.path} has {tokenizer.size} tokens, but the {role}'s vocabulary has only "
+            f"{checkpoint.base.spec.vocab_size}. Give the tokenizer that the model was trained with."
+        )
+
+
+def _reward_model(config: TrainConfig, actor: Checkpoint, actors: Tokenizer) -> RewardModel | None:
+    if config.reward_model_ckpt_dir is None:
+        return None
+    checkpoint = _open("reward_model", config.reward_model_ckpt_dir, config.reward_model_config_file)
+    if checkpoint.adapter.head is None:
+        raise RotaError(
+            f"--reward_model_ckpt_dir {config.reward_model_ckpt_dir} has no value head (v_head.weight or "
+            "score.weight). Give a trained reward model: a fresh head would score at random."
+        )
+    tokenizer = _own_tokenizer("reward model", checkpoint, actor, actors)
+    shares_tokenizer, is_meta = tokenizer.agrees_with(actors), checkpoint.base.is_meta
+    pooling = config.reward_pooling or ("mean" if is_meta else "last")
+    if pooling == "dense" and not shares_tokenizer:
+        raise RotaError("--reward_pooling dense needs a reward model with the actor's tokenizer. Use last or mean.")
+
+    template = None if is_meta else tokenizer.chat_template
+    form = PromptFormat(tokenizer, template, config.system_prompt, config.prompt_template)
+    if pooling == "dense" or (is_meta and shares_tokenizer):
+        transcribe = partial(token_transcript, form)
+    elif is_meta:
+        transcribe = partial(verifier_transcript, form)
+    else:
+        transcribe = partial(classifier_transcript, form, checkpoint.base.config.values.get("pad_token_id"))
+    return RewardModel(checkpoint, RewardReading(transcribe, pooling), shares_tokenizer)
+
+
+def _critic(config: TrainConfig, actor: Checkpoint, actors: Tokenizer, reward_model: RewardModel | None) -> Checkpoint:
+    if config.critic_ckpt_dir:
+        critic = _open("critic", config.critic_ckpt_dir, config.critic_config_file)
+        if not _own_tokenizer("critic", critic, actor, actors).agrees_with(actors):
+            raise RotaError(
+                f"--critic_ckpt_dir {config.critic_ckpt_dir} has another vocabulary than the actor, but a critic "
+                "values the actor's own tokens. Give one with the actor's tokenizer, or leave the flag out."
+            )
+        return critic
+    if reward_model and reward_model.shares_tokenizer:
+        is_no_larger = body_size(reward_model.checkpoint.base.spec) <= body_size(actor.base.spec)
+        if is_no_larger:
+            return reward_model.checkpoint
+    return replace(actor, adapter=AdapterWeights())
+
+
+def _refuse_contradicting_flags(config: TrainConfig, role: str, checkpoint: Checkpoint) -> None:
+    for flag, attribute in ("lora_rank", "rank"), ("lora_alpha", "alpha"):
+        found = {getattr(lora, attribute) for lora in checkpoint.adapter.loras.values()}
+        if found and config.was_given(flag) and getattr(config, flag) not in found:
+            raise RotaError(
+                f"--{flag} is {getattr(config, flag):g}, but the {role}'s adapter has {max(found):g}, and a loaded "
+                "adapter keeps its own. Leave the flag out."
+            )

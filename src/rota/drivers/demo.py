@@ -1,0 +1,63 @@
+"""`rota demo`: a few minutes of PPO on arithmetic questions that the package makes itself."""
+
+import json
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rota.config import demo
+from rota.config.train import TrainConfig
+from rota.data.arithmetic import CHATML_TEMPLATE, arithmetic_questions
+from rota.drivers.sequential import TrainResult, run
+from rota.parallel.mesh import is_lead_process
+
+_SHOWN_ANSWERS = 4
+
+
+def run_demo(config: TrainConfig) -> None:
+    held_out, training = arithmetic_questions(demo.HELD_OUT_QUESTIONS, demo.TRAINING_QUESTIONS)
+    built_in = {
+        demo.BUILT_IN_TRAINING_SET: training,
+        demo.BUILT_IN_HELD_OUT_SET: held_out,
+        demo.BUILT_IN_TEMPLATE: str(CHATML_TEMPLATE),
+        demo.UNUSED_LOG_DIR: _unused_log_dir(),
+    }
+    supplied = {flag: built_in[value] for flag, value in config if isinstance(value, str) and value in built_in}
+    result = run(config.model_copy(update=supplied))
+    if is_lead_process():
+        print(_closing_words(result, is_built_in_task="train_file" in supplied))
+
+
+def _unused_log_dir() -> str:
+    names = ("runs/demo" if number == 1 else f"runs/demo-{number}" for number in count(1))
+    return next(name for name in names if not Path(name).exists())
+
+
+def _closing_words(result: TrainResult, is_built_in_task: bool) -> str:
+    lines = [""]
+    if result.evaluations and "accuracy" in result.evaluations[0]:
+        lines += _comparison(result.log_dir, result.evaluations[0], result.evaluations[-1])
+    if is_built_in_task:
+        lines += [
+            "What the model learns here is to answer at once and stop, not arithmetic:",
+            "an answer that is cut off counts as wrong, even if it holds the right number.",
+            "",
+        ]
+    return "\n".join([*lines, f"The adapter is in {result.actor_dir}. PEFT's PeftModel.from_pretrained loads it."])
+
+
+def _comparison(log_dir: Path, before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    lines = [
+        f"Held-out accuracy: {before['accuracy']:.1%} before, {after['accuracy']:.1%} after "
+        f"({after['records']} questions; {before['cut_off']} answers cut off before, {after['cut_off']} after)",
+        "",
+    ]
+    old, new = (json.loads((log_dir / e["results_file"]).read_bytes())[:_SHOWN_ANSWERS] for e in (before, after))
+    for first, last in zip(old, new, strict=True):
+        lines += [f"  {first['instruction']}", f"    before  {_answer(first)}", f"    after   {_answer(last)}"]
+    return [*lines, ""]
+
+
+def _answer(result: dict[str, Any]) -> str:
+    verdict = "right" if result["correct"] else "wrong" if result["finished"] else "cut off"
+    return f"{verdict:<8} {result['output']!r}"

@@ -1,0 +1,67 @@
+"""Rewards. Each function returns [R] raw scores for each response, one for each of the actor's tokens."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rota.config.train import Pooling, RewardFunction
+from rota.data.prompts import Response
+from rota.data.transcripts import Transcript
+from rota.errors import RotaError
+from rota.model.decoder import Decoder
+from rota.phases.context import Context
+from rota.phases.passes import read_responses
+from rota.ppo.rewards import on_last_token
+from rota.tasks import grade
+from rota.tasks.custom import call_reward_function
+
+
+@dataclass(frozen=True)
+class RewardReading:
+    """How a reward model wants to be asked and understood."""
+
+    transcribe: Callable[[Response], Transcript]
+    pooling: Pooling
+
+
+def score_with_model(
+    model: Decoder, reading: RewardReading, responses: Sequence[Response], context: Context
+) -> list[Tensor]:
+    transcripts = [reading.transcribe(response) for response in responses]
+    rows = read_responses("score", model, transcripts, lambda hidden, _: model.values(hidden), context)
+    totals = [(row[-1] if reading.pooling == "last" else row.mean()).item() for row in rows]
+    pooled = _on_last_tokens(totals, responses, "The reward model")
+    return rows if reading.pooling == "dense" else pooled
+
+
+def score_with_function(function: RewardFunction, responses: Sequence[Response], context: Context) -> list[Tensor]:
+    """It runs once, on the first rank, so it may keep state or be random."""
+    records = [response.prompt.record for response in responses]
+
+    def call() -> list[float]:
+        with context.progress("score", responses):
+            fields = [copy.deepcopy(dict(record.fields)) for record in records]
+            prompts, texts = [record.instruction for record in records], [r.text for r in responses]
+            return call_reward_function(function, prompts, texts, fields, [record.where for record in records])
+
+    return _on_last_tokens(context.mesh.on_lead(call), responses, "The reward function")
+
+
+def score_with_grader(task: str, responses: Sequence[Response], context: Context) -> list[Tensor]:
+    """1 for a right answer that ends, else 0."""
+    with context.progress("score", responses):
+        correct = [r.finished and grade(task, r.text, str(r.prompt.record.label)).correct for r in responses]
+    return _on_last_tokens(correct, responses, "The grader")
+
+
+def _on_last_tokens(totals: Sequence[float], responses: Sequence[Response], source: str) -> list[Tensor]:
+    for total, response in zip(totals, responses, strict=True):
+        if not math.isfinite(total) or abs(total) > 1e15:  # its square must be finite in fp32, too
+            raise RotaError(
+                f"{source} gave {total} for the response {response.text!r:.80} to {response.prompt.record.where}. "
+                "A reward must be a finite number of ordinary size; no weight was changed."
+            )
+    return [on_last_token(total, len(response.ids)) for total, response in zip(totals, responses, strict=True)]

@@ -1,0 +1,1 @@
+"""What a run tells its user: metrics, records of the rollouts, and lines in the terminal."""

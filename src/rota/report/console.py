@@ -1,0 +1,41 @@
+"""Lines for the terminal. Only the first rank prints."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from rota.parallel.mesh import is_lead_process
+
+
+def say(text: str) -> None:
+    if is_lead_process():
+        print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    if is_lead_process():
+        print(f"rota: warning: {text}", file=sys.stderr, flush=True)
+
+
+def say_round(metrics: Mapping[str, Any], rounds: int) -> None:
+    say(
+        f"round {metrics['round']:>{len(str(rounds))}}/{rounds}  epoch {metrics['epoch']}"
+        f"  reward {metrics['reward_mean']:6.3f}  kl {metrics['kl']:z.4f}  entropy {metrics['entropy']:.2f}"
+        f"  value loss {metrics['value_loss']:.3f}  length {metrics['response_tokens'] / metrics['samples']:.1f}"
+        f"  cut off {metrics['truncated_fraction']:.0%}  {metrics['seconds']['total']:.1f} s"
+    )
+    if skipped := metrics["actor_skipped_steps"] + metrics["critic_skipped_steps"]:
+        warn(f"{skipped} step(s) had a gradient that was not finite, and were skipped. If it goes on, lower --lr.")
+
+
+def say_evaluation(epoch: int, summary: Mapping[str, float]) -> None:
+    when = f"after epoch {epoch}" if epoch else "before training"
+    names = {"reward_mean": "reward", "kl": "kl"}
+    figures = "".join(f"{label} {summary[key]:z.4f}, " for key, label in names.items() if key in summary)
+    say(
+        f"Held out, {when}: {summary['records']} prompts, {figures}"
+        f"mean length {summary['response_length']:.1f}, {summary['cut_off']} cut off"
+    )
+    if "accuracy" in summary:
+        # llama-rlhf's line, to the letter: its users grep for it.
+        say(f"Evaluate Accuracy:  {round(summary['accuracy'], 4)} Missing:  {summary['missing']}")

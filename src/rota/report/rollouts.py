@@ -1,0 +1,54 @@
+"""A round's samples as files keep them: readable records, and llama-rlhf's padded arrays."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rota.data.prompts import Response
+from rota.ppo.records import Experience
+
+
+def rollout_records(
+    responses: Sequence[Response], experiences: Sequence[Experience], rewards: Sequence[float]
+) -> Iterator[dict[str, Any]]:
+    for response, experience, reward in zip(responses, experiences, rewards, strict=True):
+        yield {
+            "index": response.prompt.index,
+            "instruction": response.prompt.record.instruction,
+            "output": response.text,
+            "label": response.prompt.record.label,
+            "reward": reward,
+            "finished": response.finished,
+            "prompt_ids": experience.sample.prompt_ids,
+            "response_ids": experience.sample.response_ids,
+            "logprobs": _rounded(experience.sample.sampler_logprobs),
+            "kl": _rounded(experience.kl),
+            "values": _rounded(experience.values),
+            "advantages": _rounded(experience.advantages),
+        }
+
+
+def write_buffer(experiences: Sequence[Experience], length: int, path: Path) -> None:
+    """Position t describes the action taken after token t. Advantages are as before whitening."""
+    shape = len(experiences), length
+    obs, actions, masks = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape, bool)
+    figures = {name: np.zeros(shape, np.float32) for name in ("values", "rewards", "advantages", "returns")}
+    for row, experience in enumerate(experiences):
+        tokens = experience.sample.prompt_ids + experience.sample.response_ids
+        acting = slice(len(experience.sample.prompt_ids) - 1, len(tokens) - 1)
+        obs[row, : len(tokens)] = tokens
+        masks[row, acting] = True
+        for name in ("values", "rewards", "returns"):
+            figures[name][row, acting] = getattr(experience, name).numpy()
+    actions[:, :-1] = obs[:, 1:]
+    figures["advantages"] = figures["returns"] - figures["values"]
+    with path.open("wb") as file:
+        torch.save({"obs": obs, "actions": actions, "action_masks": masks, **figures}, file)
+
+
+def _rounded(row: Tensor) -> list[float]:
+    return [round(value, 6) for value in row.tolist()]

@@ -1,0 +1,52 @@
+"""A role is a frozen base, an adapter and, if it learns, an optimizer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rota.model.adapter import Adapter
+from rota.model.decoder import Decoder
+from rota.parallel.group import TensorGroup
+from rota.runtime.optimizer import AdapterOptimizer
+from rota.weights.base import BaseWeights
+
+HOST = torch.device("cpu")
+
+
+class Base:
+    """Frozen weights and the decoder that runs them. They never change, so they never travel back."""
+
+    def __init__(
+        self, weights: BaseWeights, group: TensorGroup, dtype: torch.dtype, *, with_output: bool, keep_on_host: bool
+    ) -> None:
+        """`keep_on_host` suits a GPU. On a CPU the host is the device, and each load reads the files."""
+        self.weights = weights
+        self.decoder = Decoder(weights.spec, group, with_output=with_output)
+        self._dtype, self._keep_on_host = dtype, keep_on_host
+        self._host_copy: dict[tuple[str, ...], Tensor] = {}
+
+    def load(self, device: torch.device) -> None:
+        tensors = self._host_copy or self.weights.read(self.decoder.sources(), self.decoder.group, self._dtype)
+        if self._keep_on_host:
+            self._host_copy = tensors
+        self.decoder.load({names: tensor.to(device) for names, tensor in tensors.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    name: str
+    base: Base
+    adapter: Adapter
+
+    def to(self, device: torch.device) -> None:
+        self.adapter.to(device)
+
+
+@dataclass(frozen=True, eq=False)
+class Learner(Role):
+    optimizer: AdapterOptimizer
+
+    def to(self, device: torch.device) -> None:
+        super().to(device)
+        self.optimizer.to(device)
