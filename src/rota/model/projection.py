@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rota.model.adapter import Lora
 from rota.model.frozen import FrozenModule
 from rota.model.layout import Matrix
+from rota.model.products import linear
 from rota.parallel.group import TensorGroup
 
 
@@ -54,7 +55,7 @@ class _AdaptedLinear(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, placements: Sequence[tuple[slice, float]], *factors: Tensor
     ) -> Tensor:
-        outputs = inputs @ weight.T
+        outputs = linear(inputs, weight)
         lows = [inputs @ a.T for a in factors[::2]]
         for (columns, scale), low, b in zip(placements, lows, factors[1::2], strict=True):
             outputs[:, columns].addmm_(low, b.T, alpha=scale)
@@ -66,7 +67,7 @@ class _AdaptedLinear(torch.autograd.Function):
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, *saved = ctx.saved_tensors
         count = 2 * len(ctx.placements)
-        input_grad = output_grad @ weight if ctx.needs_input_grad[0] else None
+        input_grad = linear(output_grad, weight.T) if ctx.needs_input_grad[0] else None
         factor_grads = []
         parts = zip(ctx.placements, saved[:count:2], saved[1:count:2], saved[count:], strict=True)
         for (columns, scale), a, b, low in parts:
