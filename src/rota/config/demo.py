@@ -6,8 +6,8 @@ from typing import Any
 from rota.config.resolve import resolve_config
 from rota.config.train import TrainConfig
 
-TRAINING_QUESTIONS = 288
-HELD_OUT_QUESTIONS = 200
+TRAINING_QUESTIONS = 240
+HELD_OUT_QUESTIONS = 150
 
 # These stand in for what only the demo's driver can supply.
 BUILT_IN_TRAINING_SET = f"{TRAINING_QUESTIONS} built-in questions"
@@ -26,7 +26,9 @@ DEMO_DEFAULTS: Mapping[str, Any] = {
     "max_new_tokens": 20,
     "max_batch_size": 16,
     "inner_epochs": 1,
-    "lr": 5e-4,
+    "epochs": 2,
+    "lr": 3e-4,
+    "first_round_lr_scale": 1.0,
     "critic_lr": 2e-4,
     "kl_coef": 0.0,
     "truncation_penalty": 0.1,

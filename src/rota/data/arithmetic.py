@@ -1,4 +1,7 @@
-"""The demo's questions: sums and differences under 30, and products of 2 to 9."""
+"""The demo's questions: sums (under 30) and differences of 1 to 15, and products of 2 to 9.
+
+SmolLM2-135M-Instruct knows most of these, and few beyond. What it lacks, and PPO can teach it, is to say so and stop.
+"""
 
 import hashlib
 from itertools import product
@@ -10,8 +13,8 @@ CHATML_TEMPLATE = Path(__file__).parent / "templates" / "chatml.jinja"
 def arithmetic_questions(*sizes: int) -> list[list[dict[str, str]]]:
     """Sets of these sizes, always the same, with no question in two: not even 6 + 8 and 8 + 6."""
     facts = [
-        *((a, "+", b, a + b) for a, b in product(range(1, 30), repeat=2) if a + b < 30),
-        *((a, "-", b, a - b) for a, b in product(range(1, 30), repeat=2) if a > b),
+        *((a, "+", b, a + b) for a, b in product(range(1, 16), repeat=2) if a + b < 30),
+        *((a, "-", b, a - b) for a, b in product(range(1, 16), repeat=2) if a > b),
         *((a, "*", b, a * b) for a, b in product(range(2, 10), repeat=2)),
     ]
     twins: dict[str, list[dict[str, str]]] = {}

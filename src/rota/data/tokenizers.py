@@ -53,7 +53,7 @@ class Tokenizer(ABC):
         """The template writes all special tokens itself; adding more would double the BOS."""
         try:
             return self._render(messages, template, add_generation_prompt)
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template is a program, and can fail in any way
             raise RotaError(
                 f"The chat template fails: {error}. Mend it, or choose another with --chat_template."
             ) from None

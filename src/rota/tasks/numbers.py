@@ -21,6 +21,7 @@ _BETWEEN_GUESSES = re.compile(
     r"(?:[\s,;|{}#*]|\\boxed|\b(?:and|or|maybe|perhaps|possibly)\b)*|\s*[a-z]+,? or(?: maybe| perhaps)?\s*",
     re.IGNORECASE,
 )
+_NEW_CLAUSE = re.compile(r"(?:, |,? and )[\d.,/]+ [a-z]")
 _NOTATION = [
     (re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}"), r"\1/\2"),
     (re.compile(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u202f\u2009])(?=\d{3})"), ","),
@@ -119,27 +120,24 @@ def _last_answer(text: str, terms: list[_Term]) -> int:
 
 
 def _among_guesses(text: str, terms: list[_Term], index: int) -> bool:
-    for step in (-1, 1):
-        here = index
-        while 0 <= here + step < len(terms):
-            left, right = sorted((here, here + step))
-            between = text[terms[left].end : terms[right].start]
-            if not _BETWEEN_GUESSES.fullmatch(between) or _starts_anew(text, terms[left], between):
-                break
-            here += step
-            if terms[here].value is None:
-                break
-            if terms[here].value != terms[index].value:
-                return True
-    return False
+    first = last = index
+    while first > 0 and _are_listed(text, terms[first - 1], terms[first]):
+        first -= 1
+    while last + 1 < len(terms) and _are_listed(text, terms[last], terms[last + 1]):
+        last += 1
+    # In "she gives away 2, and 18 are left", the second number opens a clause.
+    is_prose = last == first + 1 and _NEW_CLAUSE.match(text, terms[first].end)
+    return not is_prose and len({term.value for term in terms[first : last + 1]}) > 1
 
 
-def _starts_anew(text: str, left: _Term, between: str) -> bool:
-    """Whether a marker follows a number that had none, or a new line follows a line of working."""
+def _are_listed(text: str, left: _Term, right: _Term) -> bool:
+    between = text[left.end : right.start]
+    if left.value is None or right.value is None or not _BETWEEN_GUESSES.fullmatch(between):
+        return False
     before = text[max(left.start - 200, 0) : left.start].rpartition("\n")[2]
     if _MARKER.search(between):
-        return not _MARKER.search(before)
-    return "\n" in between and bool(re.search(r"\w", before))
+        return bool(_MARKER.search(before))  # a marked answer outranks a plain number before it
+    return "\n" not in between or not re.search(r"\w", before)  # a line of working is a statement of its own
 
 
 def _canonical(value: Fraction) -> str:

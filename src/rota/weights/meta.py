@@ -60,7 +60,9 @@ def open_meta(location: Location, params: Settings) -> tuple[BaseWeights, Adapte
     """The base, and the LoRA factors and head that the shards hold beside it."""
     files = [TensorFile(path) for path in shard_files(location.folder)]
     shards = _by_key(files)
-    spec = read_params(params, shards.get(_EMBEDDING_KEY, []))
+    if _EMBEDDING_KEY not in shards:
+        raise RotaError(f"The checkpoint lacks {_EMBEDDING_KEY}. Check that {location.name} holds a whole model.")
+    spec = read_params(params, shards[_EMBEDDING_KEY])
     tensors = {}
     for name, weight in base_weights(spec).items():
         if pieces := shards.pop(NAMES.tensor(name), None):
