@@ -1,0 +1,70 @@
+import json
+
+import pytest
+from pydantic import ValidationError
+
+from rota import RotaError
+from rota.config.resolve import resolve_config
+
+NEEDED = {"actor_ckpt_dir": "a", "train_file": "t", "log_dir": "l", "task": "GSM8K"}
+
+
+def test_the_documented_defaults():
+    expected = {
+        **{"lora_rank": 16, "max_batch_size": 4, "max_buffer_size": 96, "max_seq_len": 512, "epochs": 1},
+        **{"inner_epochs": 2, "lr": 1e-5, "rollout_size": 256, "temperature": 1, "top_k": 0, "top_p": 1},
+        **{"kl_coef": 0.05, "clip_range": 0.2, "value_clip": 0.2, "gamma": 1, "gae_lambda": 1, "task": "gsm8k"},
+        **{"samples_per_prompt": 1, "truncation_penalty": 0, "first_round_lr_scale": 0.1, "chat_template": "auto"},
+    }
+    config = resolve_config(NEEDED)
+    assert {name: getattr(config, name) for name in expected} == expected
+    with pytest.raises(ValidationError, match="frozen"):
+        config.lr = 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.toml", "lr = 0.5\nkl-coef = 0.25"), ("a.json", json.dumps({"lr": 0.5, "kl_coef": 0.25}))]
+)
+def test_flags_win_over_the_file_and_the_file_over_a_commands_defaults(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    config = resolve_config({**NEEDED, "lr": "0.125", "config": tmp_path / name}, defaults={"kl_coef": 0, "seed": 7})
+    assert (config.lr, config.kl_coef, config.seed) == (0.125, 0.25, 7)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("epoch = 2", "no setting 'epoch'. Did you mean epochs"), ("lr =", "not valid TOML.*")]
+)
+def test_a_bad_config_file(tmp_path, text, message):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(RotaError, match=message):
+        resolve_config({**NEEDED, "config": tmp_path / "a.toml"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"kl_coeff": 1}, "no flag --kl_coeff. Did you mean --kl_coef"),
+        ({"algorithm": "grpo"}, "no flag --algorithm"),
+        ({"lr": "fast"}, "--lr should be a valid number, but is 'fast'"),
+        ({"lr": "nan"}, "--lr should be a finite number"),
+        ({"epochs": "1.5"}, "--epochs should be a valid integer"),
+        ({"epochs": True}, "--epochs should be a number"),
+        ({"top_p": 0}, "--top_p should be greater than 0"),
+        ({"temperature": 0}, "--top_k 1"),
+        ({"lora_rank": 0}, "--lora_rank should be at least 1"),
+        ({"rollout_size": "0"}, "positive whole number, or 'all'"),
+        ({"task": "gsm"}, "Did you mean gsm8k"),
+        ({"dtype": "bf61"}, "Did you mean bf16"),
+        ({"device": "gpu"}, "--device should be auto .*cuda"),
+        ({"reward_fn": "reward.py"}, "FILE.py:NAME"),
+        ({"prompt_template": "Answer:"}, "should contain {instruction}"),
+        ({"log_dir": None}, "--log_dir is required"),
+        ({"log_dir": ""}, "--log_dir should be a path"),
+        ({"task": None}, "no source of reward"),
+        ({"reward_fn": "a.py:f", "reward_model_ckpt_dir": "r"}, "two sources of reward"),
+        ({"reward_pooling": "mean"}, "does nothing without --reward_model_ckpt_dir"),
+    ],
+)
+def test_a_bad_flag_is_explained(flags, message):
+    with pytest.raises(RotaError, match=message):
+        resolve_config(NEEDED | flags)

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+import transformers
+
+import rota
+from tests.support import checkpoints
+from tests.support.runs import count_digits
+
+transformers.logging.disable_progress_bar()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def actor_dir(tmp_path_factory):
+    """Shared between tests: do not change it."""
+    return checkpoints.save(tmp_path_factory.mktemp("actor"), checkpoints.llama(), checkpoints.hf_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def reward_dir(tmp_path_factory):
+    """A classifier that is smaller than the actor. Shared between tests: do not change it."""
+    model = checkpoints.llama(seed=2, classifier=True, hidden_size=16, num_attention_heads=2)
+    tokenizer = checkpoints.hf_tokenizer(checkpoints.CHAT_TEMPLATE)
+    return checkpoints.save(tmp_path_factory.mktemp("reward"), model, tokenizer)
+
+
+@pytest.fixture
+def train(tmp_path, actor_dir):
+    """`rota.train` for one short round, unless flags say otherwise. Each call gets a folder of its own."""
+    calls = iter(range(100))
+
+    def run(**flags):
+        defaults = {
+            "actor_ckpt_dir": actor_dir,
+            "train_file": checkpoints.questions(8),
+            "log_dir": tmp_path / f"run-{next(calls)}",
+            "reward_fn": None if "reward_model_ckpt_dir" in flags else count_digits,
+            "max_new_tokens": 12,
+            "lr": 1e-3,
+            "device": "cpu",
+        }
+        return rota.train(**defaults | flags)
+
+    return run

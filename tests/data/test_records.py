@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from rota import RotaError
+from rota.data.arithmetic import arithmetic_questions
+from rota.data.records import read_records
+
+RECORDS = [{"instruction": "Café \u2028 bill?", "label": 18, "id": 1}, {"instruction": "Two?", "label": "2", "id": 2}]
+LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
+
+
+def read(tmp_path, content):
+    path = tmp_path / "data.json"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_records(str(path), "train_file")
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        (LINES, [1, 2]),
+        (json.dumps(RECORDS, indent=2), [2, 7]),
+        ("\n" + LINES.replace("\n", "\r\n\r\n") + "\r\n", [2, 4]),
+        (LINES.encode("utf-8-sig"), [1, 2]),
+        (LINES.encode("utf-16"), [1, 2]),
+    ],
+)
+def test_arrays_and_lines_give_the_same_records_with_their_lines(tmp_path, content, lines):
+    records = read(tmp_path, content)
+    assert [(r.instruction, r.label) for r in records] == [("Café \u2028 bill?", "18"), ("Two?", "2")]
+    assert [record.fields for record in records] == RECORDS
+    assert [int(record.where.rpartition(" ")[2]) for record in records] == lines
+
+
+@pytest.mark.parametrize(
+    ("fields", "instruction", "label"),
+    [
+        ({"question": "Q", "answer": "48/2 = 24\n#### 1,072"}, "Q", "1,072"),
+        ({"instruction": "Add", "input": "1, 2", "label": 0}, "Add\n\n1, 2", "0"),
+        ({"prompt": "Q", "label": None}, "Q", None),
+    ],
+)
+def test_the_usual_fields(fields, instruction, label):
+    (record,) = read_records([fields], "train_file")
+    assert (record.instruction, record.label) == (instruction, label)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no records"),
+        ("[]", "holds no records"),
+        (LINES + '\n{"instruction": "cut', "line 3: this is not valid JSON"),
+        (f"[{LINES}]", "line 2: this is not valid JSON"),
+        (json.dumps(RECORDS)[:-1], "not valid JSON"),
+        (json.dumps(RECORDS) + "\n[]", "line 2: .*Text follows"),
+        ('["just text"]', "line 1: a record should be an object"),
+        (LINES + '\n{"text": "x"}', "line 3: the record has no prompt.*it has text"),
+        ('{"instruction": " "}', "not empty"),
+        ('{"instruction": "\\ud83d"}', "surrogate"),
+        ('{"instruction": "é"}'.encode("latin-1"), "line 1: this is not UTF-8"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
+    with pytest.raises(RotaError, match=message):
+        read(tmp_path, content)
+
+
+def test_the_demos_sets_are_right_and_share_no_fact():
+    sets = arithmetic_questions(150, 240)
+    assert [len(questions) for questions in sets] == [150, 240]
+    sums = [{q["instruction"].removeprefix("What is ").removesuffix("?"): q["label"] for q in qs} for qs in sets]
+    assert all(str(eval(text)) == label for part in sums for text, label in part.items())
+    held_out, training = ({frozenset(text.split()) for text in part} for part in sums)
+    assert not held_out & training

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from rota.runtime.stage import Stage
+from tests.support.checkpoints import llama
+from tests.support.models import assert_close, open_role, our_logits, their_logits
+from tests.support.runs import all_responses, assert_same_training, flat_adapter
+
+pytestmark = pytest.mark.gpu
+
+
+def test_fp32_on_a_gpu_gives_the_cpus_run(train, reward_dir):
+    flags = {"reward_model_ckpt_dir": reward_dir, "epochs": 2, "dtype": "fp32"}
+    gpu, cpu, start = train(device="cuda", **flags), train(**flags), train(lr=0, **flags)
+    assert all_responses(gpu.log_dir) == all_responses(cpu.log_dir)
+    assert_same_training(gpu.actor_dir, cpu.actor_dir, start.actor_dir)
+    assert_same_training(gpu.critic_dir, cpu.critic_dir, start.critic_dir)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "fp16"])
+def test_16_bit_sampler_and_trainer_agree(train, dtype):
+    result = train(device="auto", dtype=dtype, epochs=3)
+    assert all(line["first_ratio_gap"] < 0.2 and not line["actor_skipped_steps"] for line in result.metrics)
+    assert flat_adapter(result.actor_dir).isfinite().all()
+
+
+def test_leaving_the_stage_frees_the_gpu(actor_dir):
+    stage, role = Stage(torch.device("cuda")), open_role(actor_dir)
+    assert_close(our_logits(stage.place(role)), their_logits(llama()))
+    held, weights = torch.cuda.memory_allocated(), sum(p.nbytes for p in role.base.decoder.parameters())
+    stage.clear()
+    assert torch.cuda.memory_allocated() <= held - weights

@@ -1,0 +1,97 @@
+"""Whole runs in real processes."""
+
+import json
+import time
+
+import pytest
+
+from tests.support.checkpoints import llama, questions, read_lines, save_sentencepiece, with_lora, write_lines
+from tests.support.launch import PPO_TRAIN, run_python, succeed
+from tests.support.meta_format import save_meta
+from tests.support.runs import all_responses, assert_same_training
+
+FAIL_ON_SECOND_RANK = """
+import os, sys
+from rota.cli.main import main
+from rota.drivers import rounds
+if os.environ["RANK"] == "1":
+    rounds.estimate_values = lambda *_: 1 / 0
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.fixture(scope="module")
+def llama_rlhf(tmp_path_factory):
+    """Runs llama-rlhf's twenty flags on three Meta checkpoints of different sizes and shard counts."""
+    root = tmp_path_factory.mktemp("llama-rlhf")
+    models = {
+        "actor": (with_lora(llama(), lora_alpha=4), 2),
+        "critic": (llama(seed=1, classifier=True, hidden_size=16), 1),
+        "reward_model": (with_lora(llama(seed=2, classifier=True, hidden_size=24), lora_alpha=4), 3),
+    }
+    flags = {}
+    for role, (model, shards) in models.items():
+        folder = flags[f"{role}_ckpt_dir"] = save_meta(root / role, model, shards)
+        flags[f"{role}_config_file"] = (folder / "params.json").rename(root / f"{role}.json")
+    (root / "train.json").write_text(json.dumps(questions(7)))
+    flags |= {
+        "task": "GSM8K",
+        "train_file": root / "train.json",
+        "label_file": write_lines(root / "test.json", questions(5, start=30)),
+        "tokenizer_path": save_sentencepiece(root / "pieces.model"),
+        **{"lora_rank": 4, "max_batch_size": 4, "max_buffer_size": 6, "max_seq_len": 28},
+        **{"epochs": 2, "inner_epochs": 2, "lr": 1e-3},
+    }
+
+    def run(name, *more, ranks=None):
+        out = root / name
+        every = flags | {"log_dir": out, "actor_save_dir": out / "a", "critic_save_dir": out / "c"}
+        assert len(every) == 20
+        words = [word for flag, value in every.items() for word in (f"--{flag}", value)]
+        return out, succeed(PPO_TRAIN, *words, "--device=cpu", *more, ranks=ranks).stdout
+
+    return run, run("one rank", "--rollout_size=6", ranks=1)[0], run("start", "--lr=0", "--rollout_size=6")[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [([], "2 tensor x 1 data"), (["--tensor_parallel_size=1", "--max_micro_tokens=30"], "1 tensor x 2 data")],
+)
+def test_llama_rlhfs_command_line_gives_one_run_on_one_rank_and_on_two(llama_rlhf, flags, layout):
+    """Seven prompts make rounds of six and one, so that a replica sits out."""
+    run, expected, start = llama_rlhf
+    actual, stdout = run(layout, "--rollout_size=6", *flags, ranks=2)
+    assert layout in stdout
+    assert stdout.count("departs from llama-rlhf") == 1
+    assert stdout.count("Evaluate Accuracy:  ") == 3
+    assert all_responses(actual) == all_responses(expected)
+    assert len(all_responses(actual)) == 14
+    for saved in "a/epoch-1", "a/epoch-2", "c/epoch-1", "c/epoch-2":
+        assert_same_training(actual / saved, expected / saved, start / saved)
+    for ours, theirs in zip(*(read_lines(run / "metrics.jsonl") for run in (actual, expected)), strict=True):
+        for key in "reward_mean", "kl", "policy_loss", "value_loss", "actor_grad_norm", "critic_grad_norm":
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-2, abs=1e-4)
+    results = sorted(expected.glob("results-*"))
+    assert [(actual / file.name).read_text() for file in results] == [file.read_text() for file in results]
+
+
+@pytest.fixture
+def small_run(tmp_path, actor_dir):
+    data = write_lines(tmp_path / "data.jsonl", questions(4))
+    return [actor_dir, "--train_file", data, "--log_dir", tmp_path / "run", "--max_new_tokens=4", "--device=cpu"]
+
+
+def test_an_exception_on_one_rank_ends_the_job(tmp_path, small_run):
+    (tmp_path / "fail.py").write_text(FAIL_ON_SECOND_RANK)
+    finished = run_python(tmp_path / "fail.py", "train", *small_run, "--task=gsm8k", ranks=2)
+    assert finished.returncode != 0
+    assert "ZeroDivisionError" in finished.stderr
+    assert time.time() - (tmp_path / "run" / "config.json").stat().st_mtime < 30
+
+
+def test_a_users_mistake_is_reported_once_for_all_ranks(tmp_path, small_run):
+    (tmp_path / "reward.py").write_text("def reward(prompts, responses, records): return records[0]['gold']")
+    finished = run_python(PPO_TRAIN, *small_run, f"--reward_fn={tmp_path}/reward.py:reward", ranks=2)
+    assert finished.returncode != 0
+    assert finished.stderr.count("rota: error: The reward function raised KeyError") == 1
+    assert "src/rota" not in finished.stderr

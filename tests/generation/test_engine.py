@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+
+from rota.generation.engine import Engine
+from rota.generation.sampling import Sampling
+from rota.generation.scheduler import Request
+from tests.support.checkpoints import llama, save, with_lora
+from tests.support.models import TOKENS, assert_close, load, their_logits, their_logprobs
+
+PROMPTS = [TOKENS[:3], TOKENS * 3, TOKENS[:9], TOKENS[:9], [1], TOKENS[5:], TOKENS[:12]]
+LIMITS = [20, 3, 25, 1, 30, 12, 18]
+STOP_IDS = {2, 40, 41}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, actor_dir):
+    theirs = with_lora(llama(), actor_dir)
+    return load(save(tmp_path_factory.mktemp("adapter"), theirs)), theirs
+
+
+def sample(model, max_rows=96, max_prefill_tokens=1000, sampling=None):
+    requests = [Request(*pair, np.random.default_rng(i)) for i, pair in enumerate(zip(PROMPTS, LIMITS, strict=True))]
+    return Engine(model, sampling or Sampling(0.7), STOP_IDS, max_rows, max_prefill_tokens).generate(requests)
+
+
+@pytest.mark.parametrize("max_rows", [1, 3, 96])
+def test_greedy_output_matches_transformers(models, max_rows):
+    ours, theirs = models
+    requests = [Request(*pair) for pair in zip(PROMPTS, LIMITS, strict=True)]
+    samples = Engine(ours, Sampling(), STOP_IDS, max_rows, 20).generate(requests)
+    for prompt, limit, found in zip(PROMPTS, LIMITS, samples, strict=True):
+        ids = torch.tensor([prompt])
+        expected = theirs.generate(
+            input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, eos_token_id=list(STOP_IDS)
+        )
+        assert found.response_ids == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.7), Sampling(0.7, top_k=5, top_p=0.8)])
+@torch.no_grad()
+def test_cached_decoding_equals_a_full_pass_before_top_k_and_top_p(models, sampling):
+    ours, theirs = models
+    for found in sample(ours, max_rows=3, sampling=sampling):
+        assert_close(found.sampler_logprobs, their_logprobs(theirs, found.prompt_ids, found.response_ids, 0.7))
+        logits = their_logits(theirs, found.inputs)[-found.response_length :] / 0.7
+        assert_close(found.entropies, torch.distributions.Categorical(logits=logits).entropy())
+
+
+@pytest.mark.parametrize(("max_rows", "max_prefill_tokens"), [(1, 1), (2, 1000), (5, 12)])
+def test_batch_sizes_change_no_sample(models, max_rows, max_prefill_tokens):
+    expected = [found.response_ids for found in sample(models[0])]
+    assert [found.response_ids for found in sample(models[0], max_rows, max_prefill_tokens)] == expected
+
+
+def test_a_row_ends_at_its_first_stop_token_or_its_own_limit(models):
+    samples = sample(models[0], max_rows=3)
+    assert {found.finished for found in samples} == {True, False}
+    for found, limit in zip(samples, LIMITS, strict=True):
+        assert not STOP_IDS & set(found.response_ids[:-1])
+        assert found.finished == (found.response_ids[-1] in STOP_IDS)
+        assert found.finished or found.response_length == limit
+
+
+def test_each_token_goes_through_the_model_once(models):
+    counts = []
+    hook = models[0].register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
+    samples = sample(models[0], max_rows=3)
+    hook.remove()
+    assert sum(counts) <= sum(len(found.inputs) for found in samples)

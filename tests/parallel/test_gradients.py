@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from tests.support import gradients
+from tests.support.checkpoints import PROJECTIONS, llama, save, with_lora
+from tests.support.launch import succeed
+from tests.support.meta_format import save_meta
+from tests.support.models import assert_close
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tensor_sizes", "device"),
+    [(2, [1, 2], "cpu"), (4, [2], "cpu"), pytest.param(2, [1, 2], "cuda", marks=pytest.mark.gpu)],
+)
+def test_every_layout_finds_one_ranks_gradients(tmp_path, ranks, tensor_sizes, device):
+    """61 tokens and 3 KV heads split unevenly, three shards meet two ranks, and one sample leaves a replica idle."""
+    if device == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip("needs two GPUs")
+    odd = llama(hidden_size=24, num_attention_heads=6, num_key_value_heads=3, tie_word_embeddings=True, mlp_bias=True)
+    folders = [
+        save(tmp_path / "odd", with_lora(odd, save(tmp_path / "base", odd))),
+        save_meta(tmp_path / "actor", with_lora(llama(), lora_alpha=4, target_modules=[*PROJECTIONS, "lm_head"]), 3),
+        save_meta(tmp_path / "critic", with_lora(llama(classifier=True), lora_alpha=4)),
+    ]
+    succeed(gradients.__file__, tmp_path, device, ",".join(map(str, tensor_sizes)), *folders, ranks=ranks)
+
+    expected = {(str(folder), count): gradients.one_update(folder, count) for folder in folders for count in (7, 1)}
+    files = list(tmp_path.glob("tensor-*.pt"))
+    assert len(files) == ranks * len(tensor_sizes)
+    for results in map(torch.load, files):
+        for case, (expected_gradients, expected_metrics) in expected.items():
+            assert_close(results[case][0], expected_gradients, 1e-5)
+            assert results[case][1] == pytest.approx(expected_metrics, rel=1e-4)

@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rota import RotaError
+from rota.parallel.mesh import Mesh
+from rota.phases.update import cut_minibatches, update_actor
+from rota.runtime.optimizer import AdapterOptimizer
+from rota.runtime.stage import Stage
+from rota.weights.families import LLAMA
+from tests.support.checkpoints import llama, save, with_lora
+from tests.support.gradients import CLIP, TEMPERATURE, fixed_experiences, one_update
+from tests.support.models import CPU, assert_close, context, open_role, their_logprobs, their_values
+
+
+@pytest.fixture(params=["actor", "critic"])
+def adapted(request, tmp_path):
+    model = llama(classifier=request.param == "critic")
+    theirs = with_lora(model, save(tmp_path / "base", model))
+    return request.param, theirs, save(tmp_path / "adapter", theirs)
+
+
+def textbook_losses(role, model, experience):
+    sample = experience.sample
+    if role == "actor":
+        logprobs = their_logprobs(model, sample.prompt_ids, sample.response_ids, TEMPERATURE)
+        ratio, advantages = (logprobs - sample.sampler_logprobs).exp(), experience.advantages
+        return torch.max(-advantages * ratio, -advantages * ratio.clamp(1 - CLIP, 1 + CLIP))
+    values = their_values(model, sample.prompt_ids + sample.response_ids)[len(sample.prompt_ids) - 1 : -1]
+    clipped = experience.values + (values - experience.values).clamp(-CLIP, CLIP)
+    return 0.5 * torch.max((values - experience.returns) ** 2, (clipped - experience.returns) ** 2)
+
+
+@pytest.mark.parametrize("max_micro_tokens", [1, 40, 1024])
+def test_any_micro_batches_give_the_textbook_gradient(adapted, max_micro_tokens):
+    role, theirs, folder = adapted
+    loss = torch.cat([textbook_losses(role, theirs, experience) for experience in fixed_experiences(7)]).mean()
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+    expected = {name: p.grad for name, p in theirs.base_model.model.named_parameters() if p.requires_grad}
+
+    actual, metrics = one_update(folder, max_micro_tokens=max_micro_tokens)
+
+    def peft_name(name):
+        kinds = {"lora_a": "lora_A", "lora_b": "lora_B", "weight": "modules_to_save"}
+        module, _, kind = name.rpartition(".")
+        return f"{LLAMA.names.module(module)}.{kinds[kind]}.default.weight"
+
+    assert_close({peft_name(name): gradient for name, gradient in actual.items()}, expected, 1e-5)
+    assert metrics["policy_loss" if role == "actor" else "value_loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics[f"{role}_grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+
+def test_fp16_with_loss_scaling_finds_nearly_the_same_gradient(adapted):
+    exact, rough = (
+        torch.cat([gradient.flatten() for gradient in one_update(adapted[2], dtype=dtype)[0].values()])
+        for dtype in (torch.float32, torch.float16)
+    )
+    assert (rough - exact).norm() < 0.02 * exact.norm()
+
+
+def test_each_pass_sees_every_experience_once_in_a_new_order():
+    minibatches = cut_minibatches(range(10), size=4, passes=2, seed=0, round_=1)
+    assert [len(minibatch) for minibatch in minibatches] == [4, 4, 2, 4, 4, 2]
+    first, second = ([item for minibatch in half for item in minibatch] for half in (minibatches[:3], minibatches[3:]))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(10))
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_counted(tmp_path, actor_dir):
+    role = open_role(save(tmp_path, with_lora(llama(), actor_dir)))
+    model, optimizer = Stage(CPU).place(role), AdapterOptimizer(role.adapter, 1e-3, Mesh())
+    good = fixed_experiences(1)
+    bad = [replace(good[0], advantages=good[0].advantages * torch.nan)]
+    assert update_actor(model, optimizer, [bad, good], 1.0, CLIP, context())["actor_skipped_steps"] == 1
+    with pytest.raises(RotaError, match="No gradient of the actor"):
+        update_actor(model, optimizer, [bad], 1.0, CLIP, context())
+    assert all(parameter.isfinite().all() for parameter in role.adapter.parameters())

@@ -1,0 +1,1 @@
+"""Tiny checkpoints and oracles. They are made with transformers, PEFT and SentencePiece, never with Rota."""

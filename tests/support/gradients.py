@@ -1,0 +1,50 @@
+"""One update's gradients on fixed rollouts. Run as a script, it saves them for each layout of the ranks."""
+
+import random
+import sys
+from pathlib import Path
+
+import torch
+
+from rota.parallel.device import choose_device
+from rota.parallel.mesh import Mesh, open_mesh
+from rota.phases.update import update_actor, update_critic
+from rota.ppo.records import Experience, Sample
+from rota.runtime.optimizer import AdapterOptimizer
+from rota.runtime.stage import Stage
+from tests.support.models import TOKENS, context, open_role
+
+TEMPERATURE, CLIP = 0.7, 0.2
+
+
+def fixed_experiences(count):
+    draw, generator = random.Random(0), torch.Generator().manual_seed(0)
+    experiences = []
+    for length in [9, 1, 30, 4, 12, 2, 7][:count]:
+        noise = torch.randn(6, length, generator=generator)
+        response = [draw.randrange(61) for _ in range(length)]
+        sample = Sample(TOKENS[: draw.randint(1, 16)], response, True, noise[0] * 0.3 - 4.5, torch.zeros(length))
+        experiences.append(Experience(sample, *noise[1:]))
+    return experiences
+
+
+def one_update(folder, count=7, max_micro_tokens=1024, mesh=None, dtype=torch.float32):
+    """The whole gradients that Adam was given (after one step its mean is a tenth of them), and the metrics."""
+    mesh = mesh or Mesh()
+    role = open_role(folder, mesh, dtype)
+    optimizer = AdapterOptimizer(role.adapter, 1e-3, mesh, scale_loss=dtype == torch.float16)
+    model, minibatches = Stage(mesh.device).place(role), [fixed_experiences(count)]
+    if role.adapter.head:
+        metrics = update_critic(model, optimizer, minibatches, CLIP, context(max_micro_tokens, mesh))
+    else:
+        metrics = update_actor(model, optimizer, minibatches, TEMPERATURE, CLIP, context(max_micro_tokens, mesh))
+    state = optimizer.whole_state()
+    return {key.removesuffix(".exp_avg"): 10 * state[key] for key in state if key.endswith(".exp_avg")}, metrics
+
+
+if __name__ == "__main__":
+    out, device, tensor_sizes, *folders = sys.argv[1:]
+    for size in tensor_sizes.split(","):
+        with open_mesh(choose_device(device), int(size)) as mesh:
+            results = {(folder, count): one_update(folder, count, 25, mesh) for folder in folders for count in (7, 1)}
+            torch.save(results, Path(out) / f"tensor-{size}-rank-{mesh.hosts.rank}.pt")

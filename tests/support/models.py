@@ -1,0 +1,63 @@
+"""Running one sequence through Rota's decoder, or through transformers."""
+
+import torch
+
+from rota.model.adapter import Adapter
+from rota.model.attention import PackedAttention
+from rota.model.packing import pack
+from rota.parallel.mesh import Mesh
+from rota.phases.context import Context
+from rota.runtime.roles import Base, Role
+from rota.runtime.stage import Stage
+from rota.weights.checkpoint import open_checkpoint
+
+CPU = torch.device("cpu")
+TOKENS = [1, 17, 5, 44, 2, 9, 60, 31, 31, 8, 23, 50, 12, 7, 39, 4]
+
+
+def open_role(folder, mesh=None, dtype=torch.float32, config_file=None):
+    mesh, checkpoint = mesh or Mesh(), open_checkpoint(str(folder), config_file)
+    base = Base(checkpoint.base, mesh.tensor, dtype, with_output=checkpoint.base.has_output, keep_on_host=False)
+    return Role("test", base, Adapter(checkpoint.adapter, checkpoint.base.spec, mesh.tensor))
+
+
+def load(folder, mesh=None, **options):
+    return Stage(mesh.device if mesh else CPU).place(open_role(folder, mesh, **options))
+
+
+def context(max_micro_tokens=1024, mesh=None):
+    return Context(mesh or Mesh(), max_micro_tokens, max_buffer_size=96)
+
+
+def hidden_states(decoder, tokens):
+    (batch,) = pack([tokens], len(tokens), 1, decoder.norm.weight.device)
+    return decoder(batch.tokens, batch.positions, PackedAttention(batch))
+
+
+@torch.no_grad()
+def our_logits(decoder, tokens=TOKENS):
+    return decoder.logits(hidden_states(decoder, tokens)).cpu()
+
+
+@torch.no_grad()
+def our_values(decoder, tokens=TOKENS):
+    return decoder.values(hidden_states(decoder, tokens)).cpu()
+
+
+def their_logits(model, tokens=TOKENS):
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def their_values(classifier, tokens=TOKENS):
+    """The score at every position, where transformers itself gives only the last."""
+    hidden = classifier(torch.tensor([tokens]), output_hidden_states=True).hidden_states[-1]
+    return classifier.score(hidden)[0, :, 0]
+
+
+def their_logprobs(model, prompt, response, temperature=1.0):
+    logits = their_logits(model, prompt + response)[len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(response)), response]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

@@ -1,0 +1,35 @@
+"""Reading what a run leaves behind."""
+
+import torch
+from safetensors.torch import load_file
+
+from tests.support.checkpoints import read_lines
+
+
+def rollouts(log_dir, number=1):
+    return read_lines(log_dir / "rollouts" / f"round-{number:05}.jsonl")
+
+
+def all_responses(log_dir):
+    return [row["response_ids"] for file in sorted((log_dir / "rollouts").iterdir()) for row in read_lines(file)]
+
+
+def buffer(log_dir, epoch=0):
+    return torch.load(log_dir / f"buffer_{epoch}.bin", weights_only=False)
+
+
+def flat_adapter(folder):
+    tensors = load_file(folder / "adapter_model.safetensors")
+    return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
+
+
+def assert_same_training(folder, expected_folder, start_folder):
+    """Within 1% of the distance that training moved the adapter."""
+    adapter, expected, start = map(flat_adapter, (folder, expected_folder, start_folder))
+    movement = (expected - start).norm()
+    assert movement > 0
+    assert (adapter - expected).norm() <= 0.01 * movement
+
+
+def count_digits(prompts, responses, records):
+    return [sum(map(str.isdigit, response)) / 4 for response in responses]
