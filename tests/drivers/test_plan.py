@@ -48,16 +48,54 @@ def test_a_critic_with_another_vocabulary_is_refused(plan, tmp_path):
         plan(critic_ckpt_dir=save_meta(tmp_path / "b", llama(vocab_size=64)))
 
 
-def test_a_model_without_the_head_that_its_role_needs_is_refused(plan, actor_dir, reward_dir):
+def test_a_model_without_the_head_that_its_role_needs_is_refused(plan, tmp_path, actor_dir):
     with pytest.raises(RotaError, match="has no value head"):
         plan(reward_model_ckpt_dir=actor_dir)
-    with pytest.raises(RotaError, match="lacks the output weights"):
-        plan(actor_ckpt_dir=reward_dir)
+    tied = save(tmp_path / "tied", llama(classifier=True, tie_word_embeddings=True))
+    for classifier in tied, save_meta(tmp_path / "meta", llama(classifier=True)):
+        with pytest.raises(RotaError, match="lacks the output weights"):
+            plan(actor_ckpt_dir=classifier)
+
+
+def test_llama_3s_shards_take_the_given_tokenizer_in_every_role(plan, tmp_path, actor_dir):
+    actor, reward = save_meta(tmp_path / "a", llama()), save_meta(tmp_path / "r", llama(classifier=True))
+    for folder in actor, reward:
+        (folder / "tokenizer.model").write_text("IQ== 0\nIg== 1\n")
+    made = plan(actor_ckpt_dir=actor, critic_ckpt_dir=actor, reward_model_ckpt_dir=reward, tokenizer_path=actor_dir)
+    assert made.cast.reward_model.shares_tokenizer
+
+
+def test_a_reward_models_template_is_tried_at_once(plan, tmp_path):
+    strict = hf_tokenizer("{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}1")
+    with pytest.raises(RotaError, match=r"--reward_model_ckpt_dir: .*no system.*--system_prompt"):
+        plan(reward_model_ckpt_dir=save(tmp_path / "r", llama(classifier=True), strict), system_prompt="The")
+
+
+def test_a_short_context_or_a_small_tokenizer_gets_a_warning(plan, tmp_path, capsys):
+    reward = save(tmp_path / "r", llama(classifier=True, max_position_embeddings=24), hf_tokenizer())
+    assert {prompt.room for prompt in plan(reward_model_ckpt_dir=reward, max_new_tokens=60).training_set} == {60}
+    assert "the reward model was trained for 24" in capsys.readouterr().err
+    plan(tokenizer_path=save_sentencepiece(tmp_path / "small.model", 50))
+    assert "has 50 tokens, but the actor's vocabulary has 61" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["config.json", "results-epoch-0-0.41.json"])
+def test_a_folder_with_someone_elses_files_is_refused(plan, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(RotaError, match=f"holds {name}, which Rota did not write"):
+        plan(log_dir=tmp_path)
+
+
+@pytest.mark.parametrize("flag", ["log_dir", "actor_ckpt_dir", "chat_template", "tokenizer_path", "train_file"])
+def test_an_impossible_path_is_explained(plan, flag):
+    with pytest.raises(RotaError, match="too long"):
+        plan(**{flag: "/" + "x" * 300})
 
 
 def test_a_loaded_adapter_keeps_its_rank(plan, tmp_path, actor_dir):
     adapter = save(tmp_path / "adapter", with_lora(llama(), actor_dir))
-    assert plan(actor_ckpt_dir=adapter).settings()["lora_rank"] == 4
+    assert plan(actor_ckpt_dir=adapter).settings()["lora_rank"] is None  # the critic's is 16
+    assert plan(actor_ckpt_dir=adapter, critic_ckpt_dir=adapter).settings()["lora_rank"] == 4
     assert plan(actor_ckpt_dir=adapter, lora_rank=4, lora_alpha=8).config.lora_rank == 4
     for flags in {"lora_rank": 16}, {"lora_alpha": 4}:
         with pytest.raises(RotaError, match="a loaded adapter keeps its own"):

@@ -1,5 +1,6 @@
 """A round's figures, recomputed with transformers from what the run wrote down."""
 
+import gc
 import json
 import math
 import shutil
@@ -122,3 +123,21 @@ def test_a_nan_reward_names_its_row_and_the_same_folder_can_be_used_again(train,
     assert not (tmp_path / "run" / "actor").exists()
     train(**flags)
     assert len((tmp_path / "run" / "evaluations.jsonl").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_rounding_alone_never_trains_the_actor(train, dtype):
+    result = train(reward_fn=lambda prompts, responses, records: [0] * len(responses), dtype=dtype, epochs=2)
+    assert [line["actor_grad_norm"] for line in result.metrics] == [0, 0]
+
+
+def test_no_tensor_outlives_its_round(train):
+    alive = []
+
+    def count_tensors(prompts, responses, records):
+        gc.collect()
+        alive.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
+        return [len(response) for response in responses]
+
+    train(reward_fn=count_tensors, epochs=5)
+    assert alive[4] == alive[1]

@@ -35,9 +35,8 @@ def test_a_classifier_with_its_own_tokenizer_scores_as_transformers_does(train, 
     model = llama(classifier=True, vocab_size=45, pad_token_id=pad_token_id)
     for row in rollouts(train(reward_model_ckpt_dir=save(tmp_path / "reward", model, tokenizer)).log_dir):
         turns = [{"role": "user", "content": row["instruction"]}, {"role": "assistant", "content": row["output"]}]
-        encoded = (
-            tokenizer.apply_chat_template(turns) if template else tokenizer(row["instruction"] + row["output"] + "</s>")
-        )
+        text = hf_tokenizer().decode(row["prompt_ids"] + row["response_ids"], skip_special_tokens=True)
+        encoded = tokenizer.apply_chat_template(turns) if template else tokenizer(text + "</s>")
         assert row["reward"] == pytest.approx(model(torch.tensor([encoded["input_ids"]])).logits.item(), abs=1e-4)
 
 

@@ -20,6 +20,7 @@ def test_a_function_can_import_its_neighbours(tmp_path):
         ("def reward(responses): pass", r"should be NAME\(prompts, responses, records\)"),
         ("def reward(p, r, x):\n    return x[0]['gold']", r"raised KeyError: 'gold' \(.*r\.py, line 2\)"),
         ("def reward(p, r, x): return 1.0", "returned 1.0"),
+        ("def reward(p, r, x): return {0: 0.5, 1: 0.5}", "returned {0: 0.5"),
         ("def reward(p, r, x): return [1.0]", "returned 1 rewards for 2 responses"),
         ("def reward(p, r, x): return [1.0, None]", "gave None for two"),
     ],

@@ -1,5 +1,6 @@
 """The `rota` command."""
 
+import io
 import os
 import sys
 import time
@@ -34,6 +35,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return the exit status: 2 for a mistake of the user's."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     try:
         _dispatch(*(sys.argv[1:] if argv is None else argv))
     except RotaError as error:

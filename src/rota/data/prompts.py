@@ -53,6 +53,8 @@ def choose_format(config: TrainConfig, tokenizer: Tokenizer) -> PromptFormat:
     named = {"auto": tokenizer.chat_template, "none": None}
     if config.chat_template.lower() in named:
         template = named[config.chat_template.lower()]
+    elif "{{" in config.chat_template:
+        raise RotaError("--chat_template takes the name of a file, not the template itself. Save it to a file.")
     elif Path(config.chat_template).is_file():
         template = read_text(Path(config.chat_template))
         if "messages" not in template:

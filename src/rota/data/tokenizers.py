@@ -21,6 +21,10 @@ _TEMPLATE_FILE = "chat_template.jinja"
 _HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
+class NotSentencePiece(RotaError):
+    pass
+
+
 class Tokenizer(ABC):
     path: Path
     size: int  # without tokens that were added after the model was trained
@@ -54,9 +58,7 @@ class Tokenizer(ABC):
         try:
             return self._render(messages, template, add_generation_prompt)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RotaError(
-                f"The chat template fails: {error}. Mend it, or choose another with --chat_template."
-            ) from None
+            raise RotaError(f"The chat template fails: {error}.") from None
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether an id means the same to both. One may have more, such as a padding token."""
@@ -69,7 +71,7 @@ class SentencePieceTokenizer(Tokenizer):
         try:
             self._pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
         except (OSError, RuntimeError):
-            raise RotaError(
+            raise NotSentencePiece(
                 f"{path} is not a SentencePiece model. For Llama 3, whose tokenizer.model has another format, "
                 "give its Hugging Face folder or hub id as --tokenizer_path."
             ) from None

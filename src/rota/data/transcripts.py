@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from rota.data.prompts import PromptFormat, Response
+from rota.data.tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ def verifier_transcript(form: PromptFormat, response: Response) -> Transcript:
     return _transcript([*prompt, *form.tokenizer.encode_bare(response.text), *closing], len(prompt))
 
 
-def classifier_transcript(form: PromptFormat, pad_id: int | None, response: Response) -> Transcript:
+def classifier_transcript(form: PromptFormat, actors: Tokenizer, pad_id: int | None, response: Response) -> Transcript:
     """Hugging Face's form: the whole conversation in the model's template, or else the text and EOS."""
     tokenizer, instruction = form.tokenizer, response.prompt.record.instruction
     if form.chat_template is None:
-        ids = tokenizer.encode(form.text(instruction) + response.text)
+        ids = tokenizer.encode(form.text(instruction) + _continuation(actors, response))
         if tokenizer.eos_id is not None and ids[-1] != tokenizer.eos_id:
             ids.append(tokenizer.eos_id)
     else:
@@ -39,6 +40,13 @@ def classifier_transcript(form: PromptFormat, pad_id: int | None, response: Resp
         ids.pop()
     in_common = takewhile(lambda pair: pair[0] == pair[1], zip(form.encode(instruction), ids, strict=False))
     return _transcript(ids, len(list(in_common)))
+
+
+def _continuation(actors: Tokenizer, response: Response) -> str:
+    """The response's text with its leading space, which SentencePiece drops when it decodes the response alone."""
+    prompt = actors.decode(response.prompt.ids)
+    whole = actors.decode([*response.prompt.ids, *(response.ids[:-1] if response.finished else response.ids)])
+    return whole.removeprefix(prompt) if whole.startswith(prompt) else response.text
 
 
 def _transcript(ids: list[int], response_start: int) -> Transcript:

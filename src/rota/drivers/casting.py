@@ -1,17 +1,20 @@
 """Which checkpoint plays which role, and whether they can work together."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from rota.config.train import TrainConfig
-from rota.data.prompts import PromptFormat
-from rota.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
+from rota.data.prompts import Prompt, PromptFormat, Response
+from rota.data.records import Record
+from rota.data.tokenizers import NotSentencePiece, Tokenizer, has_tokenizer, load_tokenizer
 from rota.data.transcripts import classifier_transcript, token_transcript, verifier_transcript
 from rota.errors import RotaError
 from rota.model.adapter import AdapterWeights
 from rota.model.layout import body_size
 from rota.phases.score import RewardReading
+from rota.report.console import warn
 from rota.weights.checkpoint import Checkpoint, open_checkpoint
 from rota.weights.hub import locate
 
@@ -40,10 +43,11 @@ class Cast:
 
 def choose_cast(config: TrainConfig) -> Cast:
     actor = _open("actor", config.actor_ckpt_dir, config.actor_config_file)
-    if not actor.base.has_output:
+    is_classifier = actor.adapter.head is not None and not actor.base.is_meta  # a tied one still has an output
+    if is_classifier or not actor.base.has_output:
         raise RotaError(
-            f"--actor_ckpt_dir {config.actor_ckpt_dir} lacks the output weights (lm_head or output), so it "
-            "cannot generate. Give a language model, not a critic or reward model."
+            f"--actor_ckpt_dir {config.actor_ckpt_dir} lacks the output weights (lm_head or output), or has a "
+            "score head in their place. Give a language model, not a critic or reward model."
         )
     tokenizer = _actor_tokenizer(config, actor)
     reward_model = _reward_model(config, actor, tokenizer)
@@ -71,7 +75,7 @@ def _actor_tokenizer(config: TrainConfig, actor: Checkpoint) -> Tokenizer:
         if not path.exists():
             raise RotaError(f"There is no tokenizer in {config.actor_ckpt_dir} or at {path}. Give --tokenizer_path.")
     tokenizer = load_tokenizer(path)
-    _refuse_too_many_tokens(tokenizer, "actor", actor)
+    _check_size(tokenizer, "actor", actor)
     return tokenizer
 
 
@@ -80,25 +84,33 @@ def _folder_with_tokenizer(checkpoint: Checkpoint) -> Path | None:
 
 
 def _own_tokenizer(role: str, checkpoint: Checkpoint, actor: Checkpoint, actors: Tokenizer) -> Tokenizer:
-    """A checkpoint without a tokenizer borrows the actor's, if their vocabularies are of one size."""
+    """A checkpoint without a tokenizer that Rota reads borrows the actor's, if their vocabularies are of one size."""
     folder, vocab_size = _folder_with_tokenizer(checkpoint), checkpoint.base.spec.vocab_size
-    if folder is None and vocab_size not in (actor.base.spec.vocab_size, actors.size):
+    if folder is not None:
+        with contextlib.suppress(NotSentencePiece):  # Llama 3's
+            tokenizer = actors if folder == actors.path else load_tokenizer(folder)
+            _check_size(tokenizer, role, checkpoint)
+            return tokenizer
+    if vocab_size not in (actor.base.spec.vocab_size, actors.size):
         raise RotaError(
             f"The {role} has a vocabulary of {vocab_size} tokens and the actor one of {actor.base.spec.vocab_size}, "
-            f"and {checkpoint.folders[0]} holds no tokenizer. A critic needs the actor's vocabulary; "
-            "a reward model may have another, with its tokenizer beside its weights."
+            f"and {checkpoint.folders[0]} holds no tokenizer that Rota reads. A critic needs the actor's "
+            "vocabulary; a reward model may have another, with its tokenizer beside its weights."
         )
-    tokenizer = actors if folder in (None, actors.path) else load_tokenizer(folder)
-    _refuse_too_many_tokens(tokenizer, role, checkpoint)
-    return tokenizer
+    return actors
 
 
-def _refuse_too_many_tokens(tokenizer: Tokenizer, role: str, checkpoint: Checkpoint) -> None:
-    if tokenizer.size > checkpoint.base.spec.vocab_size:
-        raise RotaError(
-            f"The tokenizer {tokenizer.path} has {tokenizer.size} tokens, but the {role}'s vocabulary has only "
-            f"{checkpoint.base.spec.vocab_size}. Give the tokenizer that the model was trained with."
-        )
+def _check_size(tokenizer: Tokenizer, role: str, checkpoint: Checkpoint) -> None:
+    """A model's vocabulary may be padded a little beyond its tokenizer's."""
+    vocab_size = checkpoint.base.spec.vocab_size
+    problem = (
+        f"The tokenizer {tokenizer.path} has {tokenizer.size} tokens, but the {role}'s vocabulary has {vocab_size}. "
+        "Give the tokenizer that the model was trained with."
+    )
+    if tokenizer.size > vocab_size:
+        raise RotaError(problem)
+    if len(tokenizer.vocabulary) < 0.9 * vocab_size:
+        warn(problem)
 
 
 def _reward_model(config: TrainConfig, actor: Checkpoint, actors: Tokenizer) -> RewardModel | None:
@@ -123,7 +135,14 @@ def _reward_model(config: TrainConfig, actor: Checkpoint, actors: Tokenizer) -> 
     elif is_meta:
         transcribe = partial(verifier_transcript, form)
     else:
-        transcribe = partial(classifier_transcript, form, checkpoint.base.config.values.get("pad_token_id"))
+        transcribe = partial(classifier_transcript, form, actors, checkpoint.base.config.values.get("pad_token_id"))
+    try:
+        transcribe(Response(Prompt(0, Record("A", None, {}, ""), actors.encode("A"), 1), [0], "A", finished=False))
+    except RotaError as error:
+        raise RotaError(
+            f"--reward_model_ckpt_dir: {error} A reward model reads each conversation, with any --system_prompt, "
+            f"in its own template, which is in {tokenizer.path}."
+        ) from None
     return RewardModel(checkpoint, RewardReading(transcribe, pooling), shares_tokenizer)
 
 

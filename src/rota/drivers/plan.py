@@ -56,7 +56,8 @@ class Plan:
     @property
     def buffer_length(self) -> int:
         """max_seq_len, unless that was lifted to a context that no sequence comes near."""
-        is_lifted = self.max_seq_len > self.config.max_seq_len
+        default = TrainConfig.model_fields["max_seq_len"].default
+        is_lifted = self.config.max_new_tokens and self.max_seq_len == self.cast.actor.base.spec.context > default
         return max(len(p.ids) + p.room for p in self.training_set) if is_lifted else self.max_seq_len
 
     def rounds(self, epoch: int) -> Iterator[list[Prompt]]:
@@ -66,12 +67,14 @@ class Plan:
             yield [self.training_set[index] for index in sorted(order[start : start + self.rollout_size])]
 
     def settings(self) -> dict[str, Any]:
-        """The flags with their defaults settled. Given to --config, they describe the same run."""
-        reward_model, ranks = (self.cast.reward_model, {lora.rank for lora in self.cast.actor.adapter.loras.values()})
+        """The flags with their defaults settled. `lora_rank` stays open if the learners' ranks differ."""
+        cast, reward_model = self.cast, self.cast.reward_model
+        loaded = [{lora.rank for lora in learner.adapter.loras.values()} for learner in (cast.actor, cast.critic)]
+        ranks = {rank for found in loaded for rank in found or [self.config.lora_rank]}
         return {
             **{name: _recordable(value) for name, value in self.config},
             **{flag: str(folder) for flag, folder in vars(self.paths).items()},
-            "lora_rank": max(ranks, default=self.config.lora_rank),
+            "lora_rank": ranks.pop() if len(ranks) == 1 else None,
             "max_seq_len": self.max_seq_len,
             "tokenizer_path": self.config.tokenizer_path or str(self.cast.tokenizer.path),
             "reward_pooling": reward_model.reading.pooling if reward_model else None,
@@ -84,6 +87,13 @@ class Plan:
 
 
 def make_plan(config: TrainConfig) -> Plan:
+    try:
+        return _check_and_settle(config)
+    except OSError as error:  # even asking whether a path exists can fail
+        raise RotaError(f"{error.filename!s:.200} cannot be used: {error.strerror}.") from error
+
+
+def _check_and_settle(config: TrainConfig) -> Plan:
     """The checks run from the quickest to the slowest: a typo should not wait for a download."""
     log_dir = Path(config.log_dir)
     paths = RunPaths(
@@ -106,6 +116,7 @@ def make_plan(config: TrainConfig) -> Plan:
     )
     _check_prompts(training_set, cast, max_seq_len, "left out of training")
     _check_prompts(held_out, cast, max_seq_len, "left unanswered, which counts as wrong")
+    _warn_beyond_context(training_set, cast)
     return Plan(
         config=config,
         paths=paths,
@@ -144,12 +155,17 @@ def _check_labels(config: TrainConfig, training: Sequence[Record], held_out: Seq
 
 
 def _max_seq_len(config: TrainConfig, cast: Cast) -> int:
-    context = min(cast.actor.base.spec.context, cast.critic.base.spec.context)
-    if not config.was_given("max_seq_len"):
-        return context if config.max_new_tokens else min(context, config.max_seq_len)
-    if config.max_seq_len > context:
-        warn(f"--max_seq_len {config.max_seq_len} is beyond the {context} tokens that the model was trained for.")
-    return config.max_seq_len
+    context = cast.actor.base.spec.context
+    if config.was_given("max_seq_len"):
+        return config.max_seq_len
+    return context if config.max_new_tokens else min(context, config.max_seq_len)
+
+
+def _warn_beyond_context(prompts: Sequence[Prompt], cast: Cast) -> None:
+    longest = max(len(prompt.ids) + prompt.room for prompt in prompts)
+    for role, checkpoint in cast.checkpoints.items():
+        if longest > (context := checkpoint.base.spec.context):
+            warn(f"Sequences may reach {longest} tokens, but the {role} was trained for {context}. See --max_seq_len.")
 
 
 def _check_prompts(prompts: Sequence[Prompt], cast: Cast, max_seq_len: int, fate: str) -> None:

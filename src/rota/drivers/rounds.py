@@ -52,6 +52,8 @@ class Trainer:
         sampling = Sampling(config.temperature, config.top_k, config.top_p)
         watch = Stopwatch(self._mesh.device)
         troupe.actor.optimizer.lr = config.lr * (config.first_round_lr_scale if number == 1 else 1)
+        # Until the actor moves its KL is only rounding, which whitening would turn into a signal if there is no other.
+        kl_coef = config.kl_coef if troupe.actor.optimizer.has_moved else 0.0
 
         with self._turn(watch, "sample", troupe.actor) as actor:
             samples, responses = self._sampler.roll_out(
@@ -73,7 +75,7 @@ class Trainer:
                 references,
                 scaled,
                 values,
-                kl_coef=config.kl_coef,
+                kl_coef=kl_coef,
                 gamma=config.gamma,
                 gae_lambda=config.gae_lambda,
             )

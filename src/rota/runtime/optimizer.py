@@ -19,6 +19,7 @@ class AdapterOptimizer:
 
     def __init__(self, adapter: Adapter, lr: float, mesh: Mesh, *, scale_loss: bool = False) -> None:
         self.lr = lr
+        self.has_moved = False  # whether any step has changed a weight
         self._trainables, self._mesh = list(adapter.trainables()), mesh
         self._adam = torch.optim.Adam([trainable.parameter for trainable in self._trainables], fused=True)
         self._scale_loss, self._loss_scale = scale_loss, _FIRST_LOSS_SCALE if scale_loss else 1.0
@@ -34,6 +35,7 @@ class AdapterOptimizer:
             torch._foreach_mul_(self._gradients(), min(1.0, _MAX_GRAD_NORM / (norm + 1e-6)) / self._loss_scale)
             self._adam.param_groups[0]["lr"] = self.lr
             self._adam.step()
+            self.has_moved |= norm > 0 and self.lr > 0
             self._steps_at_this_scale += 1
             if self._scale_loss and self._steps_at_this_scale == _STEPS_BEFORE_DOUBLING:
                 self._set_loss_scale(self._loss_scale * 2)

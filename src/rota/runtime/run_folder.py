@@ -10,11 +10,15 @@ from typing import Any
 
 import safetensors
 
-from rota.errors import RotaError
+from rota.config.text import read_json_object
+from rota.config.train import TrainConfig
+from rota.errors import RotaError, first_few
 from rota.parallel.mesh import Mesh
 
 METRICS_FILE = "metrics.jsonl"
 EVALUATIONS_FILE = "evaluations.jsonl"
+SETTINGS_FILE = "config.json"
+_OUTPUTS = (SETTINGS_FILE, EVALUATIONS_FILE, "results-epoch-*.json", "buffer_*.bin", "rollouts")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class RunPaths:
             )
         if (self.log_dir / METRICS_FILE).exists():
             raise RotaError(f"{self.log_dir} already holds a run. Choose another --log_dir, or remove that one.")
+        found = [path.name for pattern in _OUTPUTS for path in self.log_dir.glob(pattern)]
+        if found and not _is_settings_of_a_run(self.log_dir / SETTINGS_FILE):
+            raise RotaError(
+                f"{self.log_dir} holds {first_few(found)}, which Rota did not write. Choose another --log_dir."
+            )
         for flag, folder in vars(self).items():
             existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
             if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -38,6 +47,10 @@ class RunPaths:
             taken = [path for epoch in range(1, epochs + 1) if (path := epoch_dir(folder, epoch)).exists()]
             if taken and flag != "log_dir":
                 raise RotaError(f"{taken[0]} already exists. Choose another --{flag}, or move it away.")
+
+
+def _is_settings_of_a_run(path: Path) -> bool:
+    return path.is_file() and read_json_object(path).keys() == TrainConfig.model_fields.keys()
 
 
 def epoch_dir(save_dir: Path, epoch: int) -> Path:
@@ -57,7 +70,7 @@ class RunFolder:
                 path.unlink(missing_ok=True)
 
         self._on_lead(self._log_dir, forget_false_start)
-        self.write_json("config.json", settings)
+        self.write_json(SETTINGS_FILE, settings)
 
     def write_json(self, name: str, content: Any) -> Path:
         return self._write_text(name, [json.dumps(content, indent=2, ensure_ascii=False)])

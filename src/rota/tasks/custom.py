@@ -4,7 +4,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ def load_reward_function(source: str | RewardFunction) -> RewardFunction:
     function = _import(source) if isinstance(source, str) else source
     try:
         inspect.signature(function).bind([], [], [])
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise RotaError(f"--reward_fn should be {_SIGNATURE}: {error}.") from None
     return function
 
@@ -35,10 +35,10 @@ def call_reward_function(
         result = function(prompts, responses, records)
     except Exception as error:
         raise RotaError(f"The reward function raised {_describe(error)}") from error
-    try:
-        rewards = list(result)
-    except TypeError:
-        raise RotaError(f"The reward function returned {result!r:.60}. It should be {_SIGNATURE}.") from None
+    rewards = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
+    if not isinstance(rewards, list | tuple | Iterator):
+        raise RotaError(f"The reward function returned {result!r:.60}. It should be {_SIGNATURE}.")
+    rewards = list(rewards)
     if len(rewards) != len(where):
         raise RotaError(f"The reward function returned {len(rewards)} rewards for {len(where)} responses.")
     return [_number(reward, place) for reward, place in zip(rewards, where, strict=True)]

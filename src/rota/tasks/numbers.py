@@ -8,12 +8,20 @@ from fractions import Fraction
 _MAX_DIGITS = 100
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}(?!\d))?|\.\d+"
 _NUMBER = rf"(?:\d+ (?=\d+/\d))?(?:{_DECIMAL})(?: ?/ ?(?:{_DECIMAL}))?"
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
 _OPERATOR = r" ?(?:\*\*|[-+*/^x\u00d7\u00f7]) ?"
 # A number, with any arithmetic that follows it. A dash straight after a word is a hyphen.
 _TERM = re.compile(
-    rf"(?P<sign>(?<![\w)])-)?(?<![\d.^])(?P<number>{_NUMBER})(?P<arithmetic>(?:{_OPERATOR}\(?-?(?:{_NUMBER})\)?)*)"
+    rf"(?P<sign>(?<![\w)])-)?(?<![\d.^])(?P<number>{_NUMBER})(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
+    rf"(?P<symbol> ?(?:\\pi|\\sqrt|\u03c0))?(?P<arithmetic>(?:{_OPERATOR}\(?-?(?:{_NUMBER})\)?)*)"
 )
-_MARKER = re.compile(r"####|\\boxed|\banswer\b[ *]{0,4}(?:is\b|:|=|would be\b|will be\b)", re.IGNORECASE)
+_NOT_AN_ANSWER = ("not ", "n't ", "\\sqrt{")
+_MARKER = re.compile(
+    r"(?P<heading>####|\banswer[ *]{0,4}:)|\\boxed|\banswer (?:is\b|=|would be|will be)", re.IGNORECASE
+)
+_MARKED = re.compile(rf"(?:{_MARKER.pattern})(?:[\s*:{{]|\\text(?:bf)?|about|approximately){{0,8}}", re.IGNORECASE)
+# At most a unit follows in the sentence. "1. Find the cost" is a list's number, and no answer.
+_ALONE = re.compile(r"(?<!\n\d)(?<!# \d)[%*]*(?: [a-z]+){0,2}[* ]*[.!]\s|[%*]*(?: [a-z]+){0,2}[.!* ]*(?:\n|$)|,| or ")
 _ASIDE = re.compile(r"\([^()\n]*\)")
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
 # What stands between the guesses in "1, 2, 3", "18 or maybe 19" and "18 eggs or 19".
@@ -39,7 +47,7 @@ _NOTATION = [
 class _Term:
     start: int
     end: int
-    value: Fraction | None  # None for arithmetic that was left undone, such as 8 + 6
+    value: Fraction | None  # None for 8 + 6, 5\pi or "not 18"
 
 
 def final_number(text: str) -> str | None:
@@ -75,10 +83,12 @@ def _without_asides(text: str) -> str:
 
 
 def _terms(text: str) -> list[_Term]:
-    return [
-        _Term(match.start(), match.end(), None if match["arithmetic"] else _value(match["number"], match["sign"]))
-        for match in _TERM.finditer(text)
-    ]
+    terms = []
+    for match in _TERM.finditer(text):
+        is_plain = not (match["arithmetic"] or match["symbol"] or text.endswith(_NOT_AN_ANSWER, 0, match.start()))
+        value = _value(match["number"], match["sign"]) if is_plain else None
+        terms.append(_Term(match.start(), match.end(), value and value * _SCALES.get(match["scale"], 1)))
+    return terms
 
 
 def _value(number: str, sign: str | None) -> Fraction | None:
@@ -94,21 +104,29 @@ def _value(number: str, sign: str | None) -> Fraction | None:
 
 
 def _marked_answer(text: str, terms: list[_Term]) -> int | None:
-    """The first number after the last marker, or the result if that number opens an equation."""
-    marker_ends = [marker.end() for marker in _MARKER.finditer(text, 0, terms[-1].start)]
-    if not marker_ends:
-        return None
-    first = next(index for index, term in enumerate(terms) if term.start >= marker_ends[-1])
-    if re.search(r"[a-z]{2}[.!?]\s", text[marker_ends[-1] : terms[first].start]):
-        return None  # "The answer is simple. Take 3 and ..." marks nothing
-    index = first
+    """The number straight after the last marker that has one, or the result if that number opens a sum."""
+    starts = {term.start: index for index, term in enumerate(terms)}
+    for marker in reversed(list(_MARKED.finditer(text))):
+        if (first := starts.get(marker.end())) is None:
+            continue
+        # "Answer:" and "####" also open worked solutions and headings. An answer there stands alone.
+        if marker["heading"] and (terms[first].value is None or not _ALONE.match(text, terms[first].end)):
+            continue
+        return _result_of_sum(text, terms, first)
+    return None
+
+
+def _result_of_sum(text: str, terms: list[_Term], first: int) -> int:
+    """The 18 of "9 eggs * 2 = 18", but the 12 of "12 hours = 720 minutes"."""
+    result, is_sum = first, terms[first].value is None
     for later in range(first + 1, len(terms)):
-        between = text[terms[later - 1].end : terms[later].start]
-        if _SENTENCE_END.search(between) or not re.search(r"[-+*/=]", between):
+        between = text[terms[later - 1].end : terms[later].start].replace("**", "").rstrip()
+        is_sum = is_sum or between.endswith(("-", "+", "*", "/"))
+        if not is_sum or _SENTENCE_END.search(between) or not re.search(r"[-+*/=]", between):
             break
-        if between.rstrip(" *").endswith("="):
-            index = later
-    return first if terms[index].value is None else index
+        if between.endswith("=") and terms[later].value is not None:
+            result = later
+    return result
 
 
 def _last_answer(text: str, terms: list[_Term]) -> int:
