@@ -17,8 +17,9 @@ from tests.support.runs import all_responses, buffer, flat_adapter, rollouts
 MIXED_LENGTHS = [{"instruction": "What is" + " 1 + 2" * count} for count in (1, 2, 3, 12, 1, 30)]
 
 
-def test_the_ratio_is_one_before_each_rounds_first_update(train):
-    result = train(train_file=MIXED_LENGTHS, temperature=0.7, top_p=0.9, epochs=2, max_new_tokens=40)
+@pytest.mark.parametrize("max_new_tokens", [40, 80])  # the second is long enough for LoRA to be merged
+def test_the_ratio_is_one_before_each_rounds_first_update(train, max_new_tokens):
+    result = train(train_file=MIXED_LENGTHS, temperature=0.7, top_p=0.9, epochs=2, max_new_tokens=max_new_tokens)
     assert all(line["first_ratio_gap"] < 1e-4 for line in result.metrics)
     assert result.metrics[1]["clip_fraction"] > 0
 

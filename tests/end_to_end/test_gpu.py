@@ -1,6 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from rota.generation.decoding import DecodeStep
+from rota.generation.sampling import Sampling
+from rota.model.attention import kernel_fault
+from rota.model.flash import FlashKernel
 from rota.runtime.stage import Stage
 from tests.support.checkpoints import llama
 from tests.support.models import assert_close, open_role, our_logits, their_logits
@@ -30,3 +36,31 @@ def test_leaving_the_stage_frees_the_gpu(actor_dir):
     held, weights = torch.cuda.memory_allocated(), sum(p.nbytes for p in role.base.decoder.parameters())
     stage.clear()
     assert torch.cuda.memory_allocated() <= held - weights
+
+
+@pytest.mark.parametrize("flag", ["cuda_graphs", "overlap_uploads"])
+def test_an_opt_in_changes_no_result(train, reward_dir, flag):
+    flags = {"reward_model_ckpt_dir": reward_dir, "epochs": 2, "dtype": "fp32", "device": "cuda", "max_buffer_size": 5}
+    fast, plain, start = train(**flags | {flag: True}), train(**flags), train(lr=0, **flags)
+    assert all_responses(fast.log_dir) == all_responses(plain.log_dir)
+    assert_same_training(fast.actor_dir, plain.actor_dir, start.actor_dir)
+
+
+def test_flash_attention_passes_its_check(actor_dir):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs an Ampere GPU or newer")
+    spec = replace(open_role(actor_dir).base.decoder.spec, head_width=128)
+    assert kernel_fault(FlashKernel, spec, torch.bfloat16, torch.device("cuda")) is None
+
+
+@torch.no_grad()
+def test_a_decode_step_does_not_synchronise(actor_dir):
+    model = Stage(torch.device("cuda")).place(open_role(actor_dir, dtype=torch.bfloat16))
+    step = DecodeStep(model, model.new_cache(4, 20))
+    step([5, 6], [0, 0])  # uploads the rotary frequencies, once
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        choice = Sampling().choose(model.logits(step([7, 8], [1, 1])), torch.ones(2, 257, device="cuda"))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert choice.logprobs.isfinite().all()

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 import torch
 
+from rota.generation.decoding import DecodeStep
 from rota.generation.engine import Engine
-from rota.generation.sampling import Sampling
+from rota.generation.sampling import Sampling, draw_noise
 from rota.generation.scheduler import Request
+from rota.runtime.stage import Stage
 from tests.support.checkpoints import llama, save, with_lora
-from tests.support.models import TOKENS, assert_close, load, their_logits, their_logprobs
+from tests.support.models import TOKENS, assert_close, load, open_role, their_logits, their_logprobs
 
 PROMPTS = [TOKENS[:3], TOKENS * 3, TOKENS[:9], TOKENS[:9], [1], TOKENS[5:], TOKENS[:12]]
 LIMITS = [20, 3, 25, 1, 30, 12, 18]
@@ -19,9 +21,11 @@ def models(tmp_path_factory, actor_dir):
     return load(save(tmp_path_factory.mktemp("adapter"), theirs)), theirs
 
 
-def sample(model, max_rows=96, max_prefill_tokens=1000, sampling=None):
+def sample(model, max_rows=96, max_prefill_tokens=1000, sampling=None, **options):
     requests = [Request(*pair, np.random.default_rng(i)) for i, pair in enumerate(zip(PROMPTS, LIMITS, strict=True))]
-    return Engine(model, sampling or Sampling(0.7), STOP_IDS, max_rows, max_prefill_tokens).generate(requests)
+    return Engine(model, sampling or Sampling(0.7), STOP_IDS, max_rows, max_prefill_tokens, **options).generate(
+        requests
+    )
 
 
 @pytest.mark.parametrize("max_rows", [1, 3, 96])
@@ -62,9 +66,52 @@ def test_a_row_ends_at_its_first_stop_token_or_its_own_limit(models):
         assert found.finished or found.response_length == limit
 
 
-def test_each_token_goes_through_the_model_once(models):
+@pytest.fixture
+def passes(models):
+    """The number of tokens in each pass through the model."""
     counts = []
     hook = models[0].register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
-    samples = sample(models[0], max_rows=3)
+    yield counts
     hook.remove()
-    assert sum(counts) <= sum(len(found.inputs) for found in samples)
+
+
+def test_each_token_goes_through_the_model_at_most_once(models, passes):
+    samples = sample(models[0], max_rows=3)
+    assert sum(passes) <= sum(len(found.inputs) for found in samples)
+
+
+@pytest.mark.parametrize("max_prefill_tokens", [1, 1000])
+def test_a_common_prefix_is_computed_once_even_for_rows_that_come_later(models, passes, max_prefill_tokens):
+    requests = [Request([*TOKENS, last], limit) for last, limit in [(5, 9), (6, 2), (6, 2), (7, 2), (8, 2)]]
+    Engine(models[0], Sampling(), set(), 2, max_prefill_tokens).generate(requests)
+    assert sum(passes) == len(TOKENS) + sum(request.max_new_tokens for request in requests)
+
+
+def test_the_cache_is_bounded_by_its_budget(models, passes):
+    requests = [Request([token], 11) for token in TOKENS]
+    Engine(models[0], Sampling(), set(), 96, 1000, max_cache_tokens=35).generate(requests)
+    assert max(passes) == 3
+
+
+def test_steps_of_fixed_shapes_give_the_same_samples(models):
+    """Like a graph's, each replay here sees only the tensors and sizes of its first run, and reuses one result."""
+    captured = []
+
+    def capture(step):
+        captured.append(result := step())
+        return lambda: result.copy_(step())
+
+    for max_rows in 3, 6:
+        expected, actual = sample(models[0], max_rows), sample(models[0], max_rows, capture=capture)
+        assert [found.response_ids for found in actual] == [found.response_ids for found in expected]
+        assert_close([found.sampler_logprobs for found in actual], [found.sampler_logprobs for found in expected])
+    assert {len(result) for result in captured} <= {1, 2, 3, 4, 6}
+    assert 2 <= len(captured) <= 7
+
+
+def test_a_decode_step_and_its_sampling_never_read_from_the_device(actor_dir):
+    """A meta tensor has no values, so anything that would make the host wait for a GPU raises here."""
+    model = Stage(torch.device("meta")).place(open_role(actor_dir))
+    hidden = DecodeStep(model, model.new_cache(4, 20))([5, 6, 7], [3, 9, 1])
+    noise = draw_noise([np.random.default_rng(0)] * 3, 61).to("meta")
+    assert Sampling(0.7, 5, 0.9).choose(model.logits(hidden), noise).tokens.shape == (3,)

@@ -23,7 +23,7 @@ print(peak_memory_mb(CPU) - before)
 
 @pytest.mark.parametrize("rows_per_chunk", [1, 4, 100])
 def test_chunks_give_the_plain_result_and_gradient(actor_dir, monkeypatch, rows_per_chunk):
-    monkeypatch.setattr(logprobs, "_LOGITS_PER_CHUNK", 61 * rows_per_chunk)
+    monkeypatch.setitem(logprobs.LOGITS_PER_CHUNK, "cpu", 61 * rows_per_chunk)
     hidden, targets, weights = torch.randn(10, 32, requires_grad=True), torch.randint(61, (10,)), torch.randn(10)
     expected = (llama().lm_head(hidden) / 1.3).log_softmax(-1)[range(10), targets]
     actual = logprobs.token_logprobs(load(actor_dir), hidden, targets, 1.3)

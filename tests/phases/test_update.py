@@ -32,15 +32,15 @@ def textbook_losses(role, model, experience):
     return 0.5 * torch.max((values - experience.returns) ** 2, (clipped - experience.returns) ** 2)
 
 
-@pytest.mark.parametrize("max_micro_tokens", [1, 40, 1024])
-def test_any_micro_batches_give_the_textbook_gradient(adapted, max_micro_tokens):
+@pytest.mark.parametrize(("max_micro_tokens", "recompute"), [(1, False), (40, False), (40, True), (1024, False)])
+def test_any_micro_batches_give_the_textbook_gradient(adapted, max_micro_tokens, recompute):
     role, theirs, folder = adapted
     loss = torch.cat([textbook_losses(role, theirs, experience) for experience in fixed_experiences(7)]).mean()
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
     expected = {name: p.grad for name, p in theirs.base_model.model.named_parameters() if p.requires_grad}
 
-    actual, metrics = one_update(folder, max_micro_tokens=max_micro_tokens)
+    actual, metrics = one_update(folder, max_micro_tokens=max_micro_tokens, recompute=recompute)
 
     def peft_name(name):
         kinds = {"lora_a": "lora_A", "lora_b": "lora_B", "weight": "modules_to_save"}

@@ -9,8 +9,8 @@ from rota.runtime.roles import Base
 from rota.runtime.stage import Stage
 from rota.weights.base import BaseWeights
 from rota.weights.checkpoint import open_checkpoint
-from tests.support.checkpoints import hf_tokenizer, llama, questions, save
-from tests.support.models import CPU, open_role
+from tests.support.checkpoints import hf_tokenizer, llama, questions, save, with_lora
+from tests.support.models import CPU, assert_close, open_role, our_logits
 
 
 @pytest.fixture
@@ -63,3 +63,16 @@ def test_no_file_stays_mapped(tmp_path):
     model = Stage(CPU).place(open_role(save(tmp_path, llama())))
     assert model.norm.weight.is_cpu
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "merges"),
+    [(torch.float32, 1000, True), (torch.float32, 10, False), (torch.bfloat16, 1000, False)],
+)
+def test_lora_is_merged_for_long_fp32_generation_and_never_lasts(tmp_path, actor_dir, dtype, tokens, merges):
+    stage, role = Stage(CPU), open_role(save(tmp_path, with_lora(llama(), actor_dir)), dtype=dtype)
+    expected = our_logits(stage.place(role))
+    with stage.generating(role, rows=4, tokens=tokens) as model:
+        assert any(parameter.requires_grad for parameter in model.parameters()) != merges
+        assert_close(our_logits(model), expected, 1e-5)
+    assert torch.equal(our_logits(stage.place(role)), expected)

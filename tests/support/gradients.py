@@ -28,16 +28,18 @@ def fixed_experiences(count):
     return experiences
 
 
-def one_update(folder, count=7, max_micro_tokens=1024, mesh=None, dtype=torch.float32):
+def one_update(folder, count=7, max_micro_tokens=1024, mesh=None, dtype=torch.float32, recompute=False):
     """The whole gradients that Adam was given (after one step its mean is a tenth of them), and the metrics."""
     mesh = mesh or Mesh()
     role = open_role(folder, mesh, dtype)
     optimizer = AdapterOptimizer(role.adapter, 1e-3, mesh, scale_loss=dtype == torch.float16)
     model, minibatches = Stage(mesh.device).place(role), [fixed_experiences(count)]
     if role.adapter.head:
-        metrics = update_critic(model, optimizer, minibatches, CLIP, context(max_micro_tokens, mesh))
+        metrics = update_critic(model, optimizer, minibatches, CLIP, context(max_micro_tokens, mesh, recompute))
     else:
-        metrics = update_actor(model, optimizer, minibatches, TEMPERATURE, CLIP, context(max_micro_tokens, mesh))
+        metrics = update_actor(
+            model, optimizer, minibatches, TEMPERATURE, CLIP, context(max_micro_tokens, mesh, recompute)
+        )
     state = optimizer.whole_state()
     return {key.removesuffix(".exp_avg"): 10 * state[key] for key in state if key.endswith(".exp_avg")}, metrics
 
@@ -46,5 +48,9 @@ if __name__ == "__main__":
     out, device, tensor_sizes, *folders = sys.argv[1:]
     for size in tensor_sizes.split(","):
         with open_mesh(choose_device(device), int(size)) as mesh:
-            results = {(folder, count): one_update(folder, count, 25, mesh) for folder in folders for count in (7, 1)}
+            results = {
+                (folder, count): one_update(folder, count, 25, mesh, recompute=count == 1)
+                for folder in folders
+                for count in (7, 1)
+            }
             torch.save(results, Path(out) / f"tensor-{size}-rank-{mesh.hosts.rank}.pt")

@@ -6,7 +6,7 @@ from rota.model.adapter import Adapter
 from rota.model.attention import PackedAttention
 from rota.model.packing import pack
 from rota.parallel.mesh import Mesh
-from rota.phases.context import Context
+from rota.phases.context import Budgets, Context
 from rota.runtime.roles import Base, Role
 from rota.runtime.stage import Stage
 from rota.weights.checkpoint import open_checkpoint
@@ -25,8 +25,8 @@ def load(folder, mesh=None, **options):
     return Stage(mesh.device if mesh else CPU).place(open_role(folder, mesh, **options))
 
 
-def context(max_micro_tokens=1024, mesh=None):
-    return Context(mesh or Mesh(), max_micro_tokens, max_buffer_size=96)
+def context(max_micro_tokens=1024, mesh=None, recompute=False):
+    return Context(mesh or Mesh(), Budgets(max_micro_tokens, 10_000, recompute), max_buffer_size=96)
 
 
 def hidden_states(decoder, tokens):

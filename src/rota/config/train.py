@@ -200,6 +200,18 @@ class TrainConfig(BaseModel):
     max_micro_tokens: Count | None = _flag(
         None, "Tokens in one pass through a model. It changes memory and speed, not results. Default: by device."
     )
+    max_cache_tokens: Count | None = _flag(
+        None, "The size of each rank's KV cache, which bounds the sequences sampled at once. Default: by device."
+    )
+    recompute: Annotated[Literal["auto", "on", "off"], Lowercase] = _flag(
+        "auto", "on runs each block twice in training, to keep far less. auto does so on a GPU that is short of memory."
+    )
+    cuda_graphs: bool = _flag(
+        False, "true replays decode steps as CUDA graphs, without tensor parallelism. Untested on a GPU."
+    )
+    overlap_uploads: bool = _flag(
+        False, "true pins the host's copy of each base, and uploads it while its first layers run. Untested on a GPU."
+    )
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = _flag(
         0, "Fixes the samples, the order of the data and fresh adapters."
     )

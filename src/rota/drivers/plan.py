@@ -21,8 +21,6 @@ from rota.runtime.run_folder import RunPaths
 from rota.tasks import read_answer
 from rota.tasks.custom import load_reward_function
 
-_MICRO_TOKENS = {"cpu": 1024, "cuda": 2048}
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -39,7 +37,6 @@ class Plan:
     device: torch.device
     dtype: str
     tensor_size: int
-    max_micro_tokens: int
 
     @property
     def rollout_size(self) -> int:
@@ -54,11 +51,15 @@ class Plan:
         return self.config.lr if self.config.critic_lr is None else self.config.critic_lr
 
     @property
+    def longest_sequence(self) -> int:
+        return max(len(prompt.ids) + prompt.room for prompt in self.training_set)
+
+    @property
     def buffer_length(self) -> int:
         """max_seq_len, unless that was lifted to a context that no sequence comes near."""
         default = TrainConfig.model_fields["max_seq_len"].default
         is_lifted = self.config.max_new_tokens and self.max_seq_len == self.cast.actor.base.spec.context > default
-        return max(len(p.ids) + p.room for p in self.training_set) if is_lifted else self.max_seq_len
+        return self.longest_sequence if is_lifted else self.max_seq_len
 
     def rounds(self, epoch: int) -> Iterator[list[Prompt]]:
         """An epoch's prompts, shuffled. A last, smaller round is kept."""
@@ -82,7 +83,6 @@ class Plan:
             "tensor_parallel_size": self.tensor_size,
             "device": self.device.type,
             "dtype": self.dtype,
-            "max_micro_tokens": self.max_micro_tokens,
         }
 
 
@@ -131,7 +131,6 @@ def _check_and_settle(config: TrainConfig) -> Plan:
         device=device,
         dtype=choose_dtype(config.dtype, device),
         tensor_size=tensor_size,
-        max_micro_tokens=config.max_micro_tokens or _MICRO_TOKENS[device.type],
     )
 
 

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from rota.data.prompts import Prompt, Response
+from rota.drivers.budgets import make_context
 from rota.drivers.plan import Plan
 from rota.drivers.troupe import build_troupe
 from rota.generation.sampling import Sampling
 from rota.model.decoder import Decoder
 from rota.parallel.device import peak_memory_mb
 from rota.parallel.mesh import Mesh
-from rota.phases.context import Context
 from rota.phases.evaluate import Evaluation, describe_answers, grade_answers
 from rota.phases.reference import reference_logprobs
 from rota.phases.sample import Sampler
@@ -43,19 +43,19 @@ class Trainer:
         self.stage = Stage(mesh.device)
         self.reward_scale = RewardScale()
         self._plan, self._mesh = plan, mesh
-        self._context = Context(mesh, plan.max_micro_tokens, plan.config.max_buffer_size)
-        self._sampler = Sampler(plan.cast.tokenizer, plan.stop_ids, self._context)
+        self.context = make_context(plan, mesh)
+        self._sampler = Sampler(plan.cast.tokenizer, plan.stop_ids, self.context)
 
     def play_round(self, number: int, prompts: Sequence[Prompt]) -> Round:
         """The advantages are fixed before either update, so the actor can train last and stay for the next round."""
-        config, troupe, context = self._plan.config, self.troupe, self._context
+        config, troupe, context = self._plan.config, self.troupe, self.context
         sampling = Sampling(config.temperature, config.top_k, config.top_p)
         watch = Stopwatch(self._mesh.device)
         troupe.actor.optimizer.lr = config.lr * (config.first_round_lr_scale if number == 1 else 1)
         # Until the actor moves its KL is only rounding, which whitening would turn into a signal if there is no other.
         kl_coef = config.kl_coef if troupe.actor.optimizer.has_moved else 0.0
 
-        with self._turn(watch, "sample", troupe.actor) as actor:
+        with watch.phase("sample"), self._generating(prompts, config.samples_per_prompt) as actor:
             samples, responses = self._sampler.roll_out(
                 actor, prompts, sampling, copies=config.samples_per_prompt, seed=config.seed, round_=number
             )
@@ -97,11 +97,11 @@ class Trainer:
     def evaluate(self) -> Evaluation:
         plan = self._plan
         answerable = [prompt for prompt in plan.held_out if prompt.room > 0]
-        samples, responses = self._sampler.answer_greedily(self.stage.place(self.troupe.actor), answerable)
-        self.stage.tidy()
+        with self._generating(answerable, copies=1) as actor:
+            samples, responses = self._sampler.answer_greedily(actor, answerable)
         if plan.grades_held_out:
             return grade_answers(str(plan.config.task), plan.held_out, responses)
-        references = reference_logprobs(self.stage.place(self.troupe.reference), samples, 1.0, self._context)
+        references = reference_logprobs(self.stage.place(self.troupe.reference), samples, 1.0, self.context)
         can_score = plan.cast.reward_model or plan.reward_function
         scores = self._penalise_truncation(self._score(responses), responses) if can_score else None
         return describe_answers(plan.held_out, responses, samples, references, scores)
@@ -112,14 +112,21 @@ class Trainer:
             yield self.stage.place(role)
             self.stage.tidy()
 
+    @contextlib.contextmanager
+    def _generating(self, prompts: Sequence[Prompt], copies: int) -> Iterator[Decoder]:
+        rows = min(len(prompts) * copies, self.context.max_buffer_size)
+        with self.stage.generating(self.troupe.actor, rows, copies * sum(prompt.room for prompt in prompts)) as actor:
+            yield actor
+        self.stage.tidy()
+
     def _score(self, responses: Sequence[Response]) -> list[Tensor]:
         plan = self._plan
         if plan.cast.reward_model and self.troupe.reward_model:
             model = self.stage.place(self.troupe.reward_model)
-            return score_with_model(model, plan.cast.reward_model.reading, responses, self._context)
+            return score_with_model(model, plan.cast.reward_model.reading, responses, self.context)
         if plan.reward_function:
-            return score_with_function(plan.reward_function, responses, self._context)
-        return score_with_grader(str(plan.config.task), responses, self._context)
+            return score_with_function(plan.reward_function, responses, self.context)
+        return score_with_grader(str(plan.config.task), responses, self.context)
 
     def _penalise_truncation(self, scores: Sequence[Tensor], responses: Sequence[Response]) -> list[Tensor]:
         penalty = self._plan.config.truncation_penalty

@@ -13,7 +13,7 @@ from rota.parallel.mesh import Mesh, open_mesh
 from rota.ppo.records import Experience
 from rota.report import console
 from rota.report.rollouts import rollout_records, write_buffer
-from rota.runtime.run_folder import EVALUATIONS_FILE, METRICS_FILE, RunFolder, epoch_dir
+from rota.runtime.run_folder import EVALUATIONS_FILE, METRICS_FILE, SETTINGS_FILE, RunFolder, epoch_dir
 from rota.runtime.snapshot import Snapshot
 
 
@@ -42,7 +42,7 @@ class _Run:
         )
 
     def complete(self) -> TrainResult:
-        self._folder.start(self._plan.settings())
+        self._folder.start(self._settings())
         try:
             self._evaluate(0)
             for epoch in range(1, self._plan.config.epochs + 1):
@@ -52,6 +52,9 @@ class _Run:
         finally:
             self._trainer.stage.clear()
         return self._result
+
+    def _settings(self) -> dict[str, Any]:
+        return self._plan.settings() | self._trainer.context.budgets.settings()
 
     def _train(self, epoch: int) -> None:
         plan, first_rows = self._plan, list[Experience]()
@@ -63,6 +66,7 @@ class _Run:
             self._folder.write_json_lines(f"rollouts/round-{number:05}.jsonl", records)
             metrics = {"epoch": epoch, "round": number, **played.metrics}
             self._folder.append(METRICS_FILE, metrics)
+            self._folder.write_json(SETTINGS_FILE, self._settings())  # the budgets may have shrunk
             self._result.metrics.append(metrics)
             console.say_round(metrics, plan.total_rounds)
         # Numbered as in llama-rlhf, from 0.

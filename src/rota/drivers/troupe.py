@@ -33,6 +33,7 @@ def build_troupe(plan: Plan, mesh: Mesh) -> Troupe:
                 DTYPES[plan.dtype],
                 with_output=identity == cast.actor.base.identity,
                 keep_on_host=mesh.device.type != "cpu",
+                overlap_uploads=config.overlap_uploads and mesh.device.type == "cuda",
             )
         return bases[identity]
 

@@ -1,5 +1,6 @@
 """Causal attention within each sequence of a packed batch."""
 
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -7,6 +8,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from rota.model.packing import PackedBatch
+from rota.model.spec import ModelSpec
+
+# Given how many tokens of each sequence are new and how many it has in all, a kernel maps the new tokens' queries
+# [T, Q, d] and every sequence's keys and values [sum of lengths, K, d] to [T, Q * d].
+Kernel = Callable[[Sequence[int], Sequence[int], torch.device], Callable[[Tensor, Tensor, Tensor], Tensor]]
 
 
 class Attention(Protocol):
@@ -16,35 +22,54 @@ class Attention(Protocol):
         """[T, Q, d], [T, K, d], [T, K, d] -> [T, Q * d]."""
 
 
-class PackedAttention:
-    def __init__(self, batch: PackedBatch) -> None:
-        self._own_lengths, self._lengths = batch.own_lengths, batch.lengths
-        self._places = None if self._own_lengths == self._lengths else batch.tails(self._lengths)
+class PlainKernel:
+    """One call for each sequence. It runs on any device, in any type."""
+
+    def __init__(self, own_lengths: Sequence[int], lengths: Sequence[int], device: torch.device) -> None:
+        self._own_lengths, self._lengths = list(own_lengths), list(lengths)
         self._masks = [
-            _after_prefix(own, length, batch.tokens.device) if own < length else None
-            for own, length in zip(self._own_lengths, self._lengths, strict=True)
+            torch.ones(own, length, dtype=torch.bool, device=device).tril(length - own) if own < length else None
+            for own, length in zip(own_lengths, lengths, strict=True)
         ]
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self.attend(query, self.unshare(key), self.unshare(value))
-
-    def unshare(self, packed: Tensor) -> Tensor:
-        """[T, ...] -> every sequence in full, one after another."""
-        return packed if self._places is None else packed.index_select(0, self._places)
-
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """`keys` and `values` are unshared."""
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         parts = query.split(self._own_lengths), keys.split(self._lengths), values.split(self._lengths)
-        return torch.cat([_attend_one(*sequence) for sequence in zip(*parts, self._masks, strict=True)])
+        return torch.cat([_attend_one(*sequence) for sequence in zip(*parts, self._masks, strict=True)]).flatten(1)
 
 
-def _after_prefix(own: int, length: int, device: torch.device) -> Tensor:
-    return torch.ones(own, length, dtype=torch.bool, device=device).tril(length - own)
+class PackedAttention:
+    def __init__(self, batch: PackedBatch, kernel: Kernel = PlainKernel) -> None:
+        self._places = batch.tails(batch.lengths)
+        self._attend = kernel(batch.own_lengths, batch.lengths, batch.tokens.device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        # Even with nothing shared this copy pays: a view would keep the whole projection alive for the backward pass.
+        return self._attend(query, key.index_select(0, self._places), value.index_select(0, self._places))
+
+
+def kernel_fault(kernel: Kernel, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why the kernel cannot stand in for the plain one, if it cannot. It tries gradients and shared prefixes too."""
+    own_lengths, lengths = [37, 5, 1], [37, 70, 9]
+    shapes = [(sum(own_lengths), 2 * spec.heads // spec.kv_heads), (sum(lengths), 2), (sum(lengths), 2)]
+    random = torch.Generator().manual_seed(0)
+    inputs = [
+        torch.randn(*shape, spec.head_width, generator=random).to(device, dtype).requires_grad_() for shape in shapes
+    ]
+
+    def outcome(kernel: Kernel) -> list[Tensor]:
+        mixed = kernel(own_lengths, lengths, device)(*inputs).float()
+        return [mixed, *(grad.float() for grad in torch.autograd.grad(mixed.square().sum(), inputs))]
+
+    try:
+        pairs = list(zip(outcome(kernel), outcome(PlainKernel), strict=True))
+    except (RuntimeError, AttributeError) as error:
+        return str(error).splitlines()[0]
+    agrees = all((fast - plain).norm() <= 0.03 * plain.norm() for fast, plain in pairs)
+    return None if agrees else "its results differ from the plain kernel's"
 
 
 def _attend_one(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     # With KV heads as the batch, a group's query heads read one key through a view, in every kernel.
     query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
     key, value = (part.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
-    mixed = scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=mask is None)
-    return mixed.permute(2, 0, 1, 3).flatten(1)
+    return scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=mask is None).permute(2, 0, 1, 3)

@@ -1,19 +1,21 @@
 """The KV cache, and the two kinds of attention that use it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rota.model.attention import PackedAttention
-from rota.model.packing import PackedBatch
+from rota.model.attention import Kernel
+from rota.model.packing import token_cost
 
 
 class KVCache:
     """A slot for each running sequence, allocated once."""
 
     def __init__(self, layers: int, slots: int, kv_heads: int, length: int, head_width: int, like: Tensor) -> None:
+        self.slots, self.length = slots, length
         # Zeros, since a masked NaN would still poison its row.
         self.keys = like.new_zeros(layers, slots, kv_heads, length, head_width)
         self.values = torch.zeros_like(self.keys)
@@ -28,18 +30,42 @@ class KVCache:
             store[:, target, :, :length] = store[:, source, :, :length]
 
 
-class PrefillAttention:
-    """Attends within packed prompts, and leaves each prompt's keys and values in its slot."""
+@dataclass(frozen=True)
+class NewPrompt:
+    slot: int
+    length: int
+    donor: int  # an earlier slot, whose first `shared` tokens are this prompt's too
+    shared: int
 
-    def __init__(self, cache: KVCache, batch: PackedBatch, slots: Sequence[int]) -> None:
-        self._cache, self._packed = cache, PackedAttention(batch)
-        self._positions = self._packed.unshare(batch.positions)
-        self._slots = torch.tensor(slots).repeat_interleave(torch.tensor(batch.lengths)).to(batch.tokens.device)
+    @property
+    def own_length(self) -> int:
+        return self.length - self.shared
+
+    @property
+    def cost(self) -> float:
+        return token_cost(self.length, self.shared)
+
+
+class PrefillAttention:
+    """Attends from the prompts' own tokens, and leaves each whole prompt's keys and values in its slot."""
+
+    def __init__(self, cache: KVCache, prompts: Sequence[NewPrompt], kernel: Kernel) -> None:
+        sources: dict[int, list[int]] = {}  # for each token of a prompt, the slot in which it is computed
+        for prompt in prompts:
+            borrowed = sources.get(prompt.donor, [prompt.donor] * prompt.shared)[: prompt.shared]
+            sources[prompt.slot] = borrowed + [prompt.slot] * prompt.own_length
+        rows = [(slot, source, at) for slot, origins in sources.items() for at, source in enumerate(origins)]
+        device = cache.keys.device
+        self._slots, self._sources, self._all_positions = torch.tensor(rows, device=device).T
+        self._own_slots, _, self.positions = torch.tensor([row for row in rows if row[0] == row[1]], device=device).T
+        self._cache, self._attend = cache, kernel([p.own_length for p in prompts], [p.length for p in prompts], device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self._packed.unshare(key), self._packed.unshare(value)
-        self._cache.write(layer, self._slots, self._positions, keys, values)
-        return self._packed.attend(query, keys, values)
+        cache = self._cache
+        cache.write(layer, self._own_slots, self.positions, key, value)
+        keys, values = (store[layer][self._sources, :, self._all_positions] for store in (cache.keys, cache.values))
+        cache.write(layer, self._slots, self._all_positions, keys, values)
+        return self._attend(query, keys, values)
 
 
 class DecodeAttention:

@@ -1,8 +1,11 @@
 """The decoder: a frozen base that wears one adapter at a time."""
 
 from collections.abc import Mapping
+from functools import partial
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from rota.model.adapter import Adapter, ValueHead
 from rota.model.attention import Attention
@@ -31,13 +34,25 @@ class Decoder(nn.Module):
             self.output = Projection({OUTPUT: output}, group, EMBEDDING if spec.tied_output else None)
         self.value_head: ValueHead | None = None
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, wanted: Tensor | None = None) -> Tensor:
-        """[T], [T] -> the final hidden states [N, D] at the `wanted` places, or at all of them."""
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        wanted: Tensor | None = None,
+        *,
+        recompute: bool = False,
+    ) -> Tensor:
+        """[T], [T] -> the final hidden states [N, D] at the `wanted` places, or at all of them.
+
+        With `recompute`, only each block's input is kept, and the backward pass runs the block again.
+        """
         hidden = self.embedding(tokens)
         rotation = rotation_at(positions, self.spec.rotary, self.spec.head_width, hidden.dtype)
-        for block in self.blocks:
-            hidden = block(hidden, rotation, attention)
-        return self.norm(hidden if wanted is None else hidden.index_select(0, wanted))
+        for layer, block in enumerate(self.blocks, 1):
+            run = partial(checkpoint, block, use_reentrant=False) if recompute and torch.is_grad_enabled() else block
+            hidden = run(hidden, rotation, attention, wanted if layer == self.spec.layers else None)
+        return self.norm(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, D] -> [N, V] in fp32, on every rank. Not for gradients: see `logprobs`."""
@@ -58,6 +73,13 @@ class Decoder(nn.Module):
             if isinstance(module, Projection):
                 module.wear(loras)
         self.value_head = adapter.head if adapter else None
+
+    def merge(self, rows: int) -> None:
+        """Fold the blocks' LoRA into their weights, for generating `rows` at a time. They must then be loaded anew."""
+        assert self.norm.weight.dtype == torch.float32, "16 bits would round the training away"
+        for module in self.blocks.modules():
+            if isinstance(module, Projection):
+                module.merge(rows)
 
     def sources(self) -> list[tuple[str, ...]]:
         """What `load` needs: for each tensor, the layout's weights that it stacks."""

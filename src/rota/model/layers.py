@@ -1,10 +1,10 @@
 """The embedding and the blocks."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rota.model.attention import Attention
+from rota.model.elementwise import Gate, RmsNorm
 from rota.model.frozen import FrozenModule
 from rota.model.layout import EMBEDDING, matrices
 from rota.model.positions import Rotation
@@ -32,8 +32,7 @@ class Norm(FrozenModule):
         self._eps = eps
 
     def forward(self, hidden: Tensor) -> Tensor:
-        wide = hidden.float()
-        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self._eps)).to(hidden.dtype)
+        return RmsNorm.apply(hidden, self.weight, self._eps)
 
 
 class Block(nn.Module):
@@ -53,11 +52,13 @@ class Block(nn.Module):
         self._layer, self._head_width = layer, spec.head_width
         self.heads, self.kv_heads, _ = (width // spec.head_width for width in self.query_key_value.widths)
 
-    def forward(self, hidden: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        """[T, D] -> [T, D]."""
-        heads = self.query_key_value(self.attention_norm(hidden)).unflatten(1, (-1, self._head_width))
+    def forward(self, hidden: Tensor, rotation: Rotation, attention: Attention, wanted: Tensor | None) -> Tensor:
+        """[T, D] -> [T, D], or only the `wanted` rows: the others are then needed for their keys and values alone."""
+        heads = self.query_key_value(hidden, self.attention_norm).unflatten(1, (-1, self._head_width))
         query_key, value = heads.split([self.heads + self.kv_heads, self.kv_heads], 1)
         query, key = rotation.apply(query_key).split([self.heads, self.kv_heads], 1)
-        hidden = hidden + self.attention_out(attention(self._layer, query, key, value))
-        gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, 1)
-        return hidden + self.down(functional.silu(gate) * up)
+        mixed = attention(self._layer, query, key, value)
+        if wanted is not None:
+            hidden, mixed = hidden.index_select(0, wanted), mixed.index_select(0, wanted)
+        hidden = hidden + self.attention_out(mixed)
+        return hidden + self.down(self.gate_up(hidden, self.mlp_norm), Gate.apply)

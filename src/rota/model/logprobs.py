@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from rota.model.decoder import Decoder
 from rota.parallel.group import Group
 
-_LOGITS_PER_CHUNK = 2**24  # 64 MB in fp32
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26}  # 32 and 256 MB in fp32
 
 
 def token_logprobs(model: Decoder, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -36,7 +36,7 @@ def token_logprobs(model: Decoder, hidden: Tensor, targets: Tensor, temperature:
         per_chunk = partial(checkpoint, compute, use_reentrant=False)
     else:
         per_chunk = with_slope
-    rows = max(1, _LOGITS_PER_CHUNK * model.group.size // model.spec.vocab_size)
+    rows = max(1, LOGITS_PER_CHUNK[hidden.device.type] * model.group.size // model.spec.vocab_size)
     return torch.cat([per_chunk(*chunk) for chunk in zip(hidden.split(rows), targets.split(rows), strict=True)])
 
 

@@ -42,8 +42,8 @@ def pack(
     # In sorted order, the sequence with the longest common prefix is always the one just before.
     for index in sorted(range(len(sequences)), key=lambda index: list(sequences[index])):
         length = len(sequences[index])
-        shared = _shared_length(sequences[members[-1][0]], sequences[index]) if members else 0
-        added = length - shared + shared * _COST_OF_SHARED
+        shared = shared_length(sequences[members[-1][0]], sequences[index]) if members else 0
+        added = token_cost(length, shared)
         if members and (cost + added > max_tokens or len(members) == max_sequences):
             yield _batch(sequences, members, device)
             members, cost, shared, added = [], 0.0, 0, length
@@ -53,15 +53,15 @@ def pack(
         yield _batch(sequences, members, device)
 
 
-def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
-def _shared_length(previous: Sequence[int], sequence: Sequence[int]) -> int:
-    """Every sequence keeps at least one token of its own, so that none is empty."""
-    shared = min(common_prefix_length(previous, sequence), len(sequence) - 1)
+def shared_length(other: Sequence[int], sequence: Sequence[int]) -> int:
+    """How much of `sequence` is worth taking from `other`. It keeps at least one token, so that it is not empty."""
+    differences = (at for at, (a, b) in enumerate(zip(other, sequence[:-1], strict=False)) if a != b)
+    shared = next(differences, min(len(other), len(sequence) - 1))
     return shared if shared >= _LEAST_SHARED * len(sequence) else 0
+
+
+def token_cost(length: int, shared: int) -> float:
+    return length - shared + shared * _COST_OF_SHARED
 
 
 def _batch(sequences: Sequence[Sequence[int]], members: list[tuple[int, int]], device: torch.device) -> PackedBatch:

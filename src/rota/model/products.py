@@ -21,6 +21,15 @@ for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """[T, inputs], [outputs, inputs] -> [T, outputs]. It records no gradient."""
-    if _HAS_ONEDNN and inputs.is_cpu and inputs.dtype == torch.float32:
+    if _suits_onednn(inputs):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     return inputs @ weight.T
+
+
+def prepacked(weight: Tensor, rows: int) -> Tensor:
+    """The weight in the layout that `linear` would otherwise make anew on each call. It is good for nothing else."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows) if _suits_onednn(weight) else weight
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32

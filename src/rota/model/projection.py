@@ -1,6 +1,6 @@
 """Linear maps that share an input, fused into one product, each with or without LoRA."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from rota.model.adapter import Lora
 from rota.model.frozen import FrozenModule
 from rota.model.layout import Matrix
-from rota.model.products import linear
+from rota.model.products import linear, prepacked
 from rota.parallel.group import TensorGroup
+
+Prelude = Callable[[Tensor], Tensor]
 
 
 class Projection(FrozenModule):
@@ -32,13 +34,27 @@ class Projection(FrozenModule):
         self._loras = [loras[name] for name in self._columns if name in loras]
         self._registered = nn.ModuleList(self._loras)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """[T, inputs] -> [T, the parts' outputs side by side]."""
-        if self._splits_outputs:
-            inputs = self._group.enter(inputs)
+    @torch.no_grad()
+    def merge(self, rows: int) -> None:
+        """Fold LoRA into a new weight, laid out for products with about `rows` rows. The old one is let go."""
+        weight = self.weight.clone()
+        for lora in self._loras:
+            weight[self._columns[lora.name]].addmm_(lora.b, lora.a, alpha=lora.scale)
+        self.weight = nn.Parameter(prepacked(weight, rows), requires_grad=False)
+        self.wear({})
+
+    def forward(self, source: Tensor, prelude: Prelude = lambda source: source) -> Tensor:
+        """The parts' outputs for `prelude(source)`, side by side.
+
+        A prelude is cheap, and keeps its source anyway: the backward pass runs it again, and its result is not kept.
+        """
+        inputs = self._group.enter(prelude(source)) if self._splits_outputs else prelude(source)
         placements = [(self._columns[lora.name], lora.scale) for lora in self._loras]
         factors = [factor.to(inputs.dtype) for lora in self._loras for factor in (lora.a, lora.b)]
-        outputs = _AdaptedLinear.apply(inputs, self.weight, placements, *factors)
+        if factors or torch.is_grad_enabled():
+            outputs = _AdaptedLinear.apply(inputs, source.detach(), prelude, self.weight, placements, *factors)
+        else:
+            outputs = linear(inputs, self.weight)
         if not self._splits_outputs:
             outputs = self._group.leave(outputs)
         return outputs + self.bias if self._has_bias else outputs
@@ -47,32 +63,55 @@ class Projection(FrozenModule):
 class _AdaptedLinear(torch.autograd.Function):
     """x W' plus, in each part's columns, scale * x A' B'.
 
-    Written by hand so that LoRA's products accumulate straight into the base's, in both directions.
-    Autograd would allocate, scale and add a full-width tensor for every part.
+    Written by hand so that LoRA's products accumulate straight into the base's, in both directions, and so that the
+    parts' A run as one. Autograd would allocate, scale and add a full-width tensor for every part.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, placements: Sequence[tuple[slice, float]], *factors: Tensor
+        ctx: Any,
+        inputs: Tensor,
+        source: Tensor,
+        prelude: Prelude,
+        weight: Tensor,
+        placements: Sequence[tuple[slice, float]],
+        *factors: Tensor,
     ) -> Tensor:
         outputs = linear(inputs, weight)
-        lows = [inputs @ a.T for a in factors[::2]]
-        for (columns, scale), low, b in zip(placements, lows, factors[1::2], strict=True):
+        ctx.prelude, ctx.placements, ctx.ranks = prelude, placements, [len(a) for a in factors[::2]]
+        if not factors:
+            ctx.save_for_backward(weight)
+            return outputs
+        lows = linear(inputs, _stacked(factors[::2]))
+        for (columns, scale), low, b in zip(placements, lows.split(ctx.ranks, 1), factors[1::2], strict=True):
             outputs[:, columns].addmm_(low, b.T, alpha=scale)
-        ctx.placements = placements
-        ctx.save_for_backward(inputs if factors else None, weight, *factors, *lows)
+        ctx.save_for_backward(weight, source, lows, *factors)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, *saved = ctx.saved_tensors
-        count = 2 * len(ctx.placements)
+        weight, *saved = ctx.saved_tensors
         input_grad = linear(output_grad, weight.T) if ctx.needs_input_grad[0] else None
-        factor_grads = []
-        parts = zip(ctx.placements, saved[:count:2], saved[1:count:2], saved[count:], strict=True)
-        for (columns, scale), a, b, low in parts:
-            low_grad = (output_grad[:, columns] @ b).mul_(scale)
-            factor_grads += [low_grad.T @ inputs, output_grad[:, columns].T @ (low * scale)]
-            if input_grad is not None:
-                input_grad.addmm_(low_grad, a)
-        return input_grad, None, None, *factor_grads
+        if not saved:
+            return input_grad, None, None, None, None
+        source, lows, *factors = saved
+        low_grads, b_grads = [], []
+        for (columns, scale), low, b in zip(ctx.placements, lows.split(ctx.ranks, 1), factors[1::2], strict=True):
+            low_grads.append(output_grad[:, columns] @ (b * scale))
+            b_grads.append((low.T @ output_grad[:, columns]).mul_(scale).T)
+        low_grad = _stacked(low_grads, 1)
+        a_grads = (low_grad.T @ ctx.prelude(source)).split(ctx.ranks)
+        if input_grad is not None:
+            input_grad.addmm_(low_grad, _stacked(factors[::2]))
+        return (
+            input_grad,
+            None,
+            None,
+            None,
+            None,
+            *(grad for pair in zip(a_grads, b_grads, strict=True) for grad in pair),
+        )
+
+
+def _stacked(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

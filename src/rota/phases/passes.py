@@ -30,9 +30,13 @@ Item = TypeVar("Item", bound=Readable)
 def micro_batches(model: Decoder, items: Sequence[Readable], context: Context) -> Iterator[tuple[list[int], Tensor]]:
     """For each micro-batch: which items it holds, and their responses' hidden states [sum of R, D]."""
     sequences = [item.inputs for item in items]
-    for batch in pack(sequences, context.max_micro_tokens, context.max_rows, context.mesh.device):
+    for batch in pack(sequences, context.budgets.max_micro_tokens, context.max_rows, context.mesh.device):
         wanted = batch.tails([items[member].response_length for member in batch.members])
-        yield batch.members, model(batch.tokens, batch.positions, PackedAttention(batch), wanted)
+        attention = PackedAttention(batch, context.kernel)
+        yield (
+            batch.members,
+            model(batch.tokens, batch.positions, attention, wanted, recompute=context.budgets.recompute),
+        )
 
 
 @torch.no_grad()
@@ -55,7 +59,7 @@ def read_responses(
                 bar.update(len(members))
         return [results[index] for index in range(len(share))]
 
-    return context.mesh.map(read_share, items)
+    return context.within_memory(lambda: context.mesh.map(read_share, items))
 
 
 def response_logprobs(model: Decoder, hidden: Tensor, samples: Sequence[Sample], temperature: float) -> Tensor:

@@ -1,10 +1,11 @@
 """The actor answers prompts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from rota.data.prompts import Prompt, Response
 from rota.data.tokenizers import Tokenizer
 from rota.errors import RotaError
+from rota.generation.decoding import CudaCapture
 from rota.generation.engine import Engine
 from rota.generation.sampling import Sampling
 from rota.generation.scheduler import Request
@@ -22,27 +23,36 @@ class Sampler:
         self, actor: Decoder, prompts: Sequence[Prompt], sampling: Sampling, *, copies: int, seed: int, round_: int
     ) -> tuple[list[Sample], list[Response]]:
         """`copies` samples of each prompt, side by side."""
-        requests = [
-            Request(prompt.ids, prompt.room, stream(seed, Purpose.SAMPLE, round_, prompt.index, copy))
-            for prompt in prompts
-            for copy in range(copies)
-        ]
-        return self._generate("sample", actor, [p for p in prompts for _ in range(copies)], requests, sampling)
+        draws = [(prompt, copy) for prompt in prompts for copy in range(copies)]
+
+        def requests() -> list[Request]:
+            return [Request(p.ids, p.room, stream(seed, Purpose.SAMPLE, round_, p.index, copy)) for p, copy in draws]
+
+        return self._generate("sample", actor, [prompt for prompt, _ in draws], requests, sampling)
 
     def answer_greedily(self, actor: Decoder, prompts: Sequence[Prompt]) -> tuple[list[Sample], list[Response]]:
-        return self._generate("evaluate", actor, prompts, [Request(p.ids, p.room) for p in prompts], Sampling())
+        return self._generate("evaluate", actor, prompts, lambda: [Request(p.ids, p.room) for p in prompts], Sampling())
 
     def _generate(
-        self, phase: str, actor: Decoder, prompts: Sequence[Prompt], requests: Sequence[Request], sampling: Sampling
+        self,
+        phase: str,
+        actor: Decoder,
+        prompts: Sequence[Prompt],
+        requests: Callable[[], list[Request]],
+        sampling: Sampling,
     ) -> tuple[list[Sample], list[Response]]:
-        context = self._context
-        engine = Engine(actor, sampling, self._stop_ids, context.max_rows, context.max_micro_tokens)
+        """`requests` is a function, since a second attempt needs its random streams from the start."""
+        context, budgets = self._context, self._context.budgets
 
         def generate_share(share: Sequence[Request]) -> list[Sample]:
+            limits = context.max_rows, budgets.max_micro_tokens, budgets.max_cache_tokens
+            capture = CudaCapture() if context.cuda_graphs else None
             with context.progress(phase, share) as bar:
-                return engine.generate(share, bar.update)
+                return Engine(actor, sampling, self._stop_ids, *limits, context.kernel, capture).generate(
+                    share, bar.update
+                )
 
-        samples = context.mesh.map(generate_share, requests)
+        samples = context.within_memory(lambda: context.mesh.map(generate_share, requests()), generating=True)
         return samples, [self._response(*pair) for pair in zip(prompts, samples, strict=True)]
 
     def _response(self, prompt: Prompt, sample: Sample) -> Response:

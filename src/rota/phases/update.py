@@ -114,13 +114,17 @@ def _step(
     seen: list[Tensor] = []
 
     def backward(loss_scale: float) -> None:
+        model.zero_grad()  # of an attempt that ran out of memory
         seen.clear()
         for members, hidden in micro_batches(model, [experience.sample for experience in share], context):
             found = terms(hidden, [share[member] for member in members])
             (found[:, 0].sum() * (loss_scale / tokens)).backward()
             seen.append(found.detach())
 
-    grad_norm = optimizer.step(backward)
+    def backward_within_memory(loss_scale: float) -> None:
+        context.within_memory(lambda: backward(loss_scale))
+
+    grad_norm = optimizer.step(backward_within_memory)
     if grad_norm is None:
         return None
     return _Step(torch.cat(context.mesh.join([found.cpu() for found in seen])), grad_norm)

@@ -9,6 +9,7 @@ from rota.model.adapter import Adapter
 from rota.model.decoder import Decoder
 from rota.parallel.group import TensorGroup
 from rota.runtime.optimizer import AdapterOptimizer
+from rota.runtime.uploads import OverlappedUpload
 from rota.weights.base import BaseWeights
 
 HOST = torch.device("cpu")
@@ -18,19 +19,39 @@ class Base:
     """Frozen weights and the decoder that runs them. They never change, so they never travel back."""
 
     def __init__(
-        self, weights: BaseWeights, group: TensorGroup, dtype: torch.dtype, *, with_output: bool, keep_on_host: bool
+        self,
+        weights: BaseWeights,
+        group: TensorGroup,
+        dtype: torch.dtype,
+        *,
+        with_output: bool,
+        keep_on_host: bool,
+        overlap_uploads: bool = False,
     ) -> None:
         """`keep_on_host` suits a GPU. On a CPU the host is the device, and each load reads the files."""
-        self.weights = weights
+        self.weights, self.dtype = weights, dtype
         self.decoder = Decoder(weights.spec, group, with_output=with_output)
-        self._dtype, self._keep_on_host = dtype, keep_on_host
+        self._keep_on_host, self._overlap_uploads = keep_on_host, overlap_uploads
         self._host_copy: dict[tuple[str, ...], Tensor] = {}
+        self._upload: OverlappedUpload | None = None
 
     def load(self, device: torch.device) -> None:
-        tensors = self._host_copy or self.weights.read(self.decoder.sources(), self.decoder.group, self._dtype)
+        tensors = self._host_copy or self.weights.read(self.decoder.sources(), self.decoder.group, self.dtype)
         if self._keep_on_host:
             self._host_copy = tensors
-        self.decoder.load({names: tensor.to(device) for names, tensor in tensors.items()})
+        if self._overlap_uploads:
+            for names in tensors:
+                tensors[names] = tensors[names].pin_memory()  # which copies only the first time
+            self._upload = OverlappedUpload(self.decoder, tensors, device)
+        else:
+            self.decoder.load({names: tensor.to(device) for names, tensor in tensors.items()})
+
+    def unload(self) -> None:
+        if self._upload:
+            self._upload.finish()
+            self._upload = None
+        self.decoder.wear(None)
+        self.decoder.unload()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,10 +1,16 @@
 """The stage decides who is on the device. Nothing else loads or frees a model."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from rota.model.decoder import Decoder
 from rota.parallel.device import release_memory
 from rota.runtime.roles import HOST, Base, Role
+
+# Merging and loading again take as long as about this many decode steps save.
+_STEPS_TO_PAY_FOR_MERGING = 64
 
 
 class Stage:
@@ -27,6 +33,23 @@ class Stage:
         self._wearers[role.base] = role
         return role.base.decoder
 
+    @contextlib.contextmanager
+    def generating(self, role: Role, rows: int, tokens: int) -> Iterator[Decoder]:
+        """The role's model, for generating up to `tokens` in all, `rows` at a time.
+
+        Where that pays, LoRA is merged into the loaded weights, which are then thrown away: it takes no second copy.
+        """
+        model = self.place(role)
+        if self._device.type != "cpu" or role.base.dtype != torch.float32 or tokens < _STEPS_TO_PAY_FOR_MERGING * rows:
+            yield model
+            return
+        try:
+            model.merge(rows)
+            self.tidy()
+            yield model
+        finally:
+            self._remove(role.base)
+
     def tidy(self) -> None:
         """Give back the memory that a phase has finished with."""
         release_memory(self._device)
@@ -36,8 +59,9 @@ class Stage:
 
     def _shrink_to(self, count: int) -> None:
         while len(self._wearers) > count:
-            base = next(iter(self._wearers))
-            self._wearers.pop(base).to(HOST)
-            base.decoder.wear(None)
-            base.decoder.unload()
+            self._remove(next(iter(self._wearers)))
+
+    def _remove(self, base: Base) -> None:
+        self._wearers.pop(base).to(HOST)
+        base.unload()
         self.tidy()

@@ -1,0 +1,43 @@
+"""The norm and the gate, with backward passes that keep only their input."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).to(hidden.dtype).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        hidden, weight, scale = ctx.saved_tensors
+        grad = (grad * weight).float()
+        # Growing a row changes nothing, so the part of the gradient along the row is taken out.
+        along = (grad * hidden).mean(-1, keepdim=True) * scale.square()
+        return grad.addcmul_(hidden, along, value=-1).mul_(scale).to(hidden.dtype), None, None
+
+
+class Gate(torch.autograd.Function):
+    """[T, gate and up side by side] -> silu(gate) * up."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up)
+        gate, up = gate_up.chunk(2, 1)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (gate_up,) = ctx.saved_tensors
+        result = torch.empty_like(gate_up)
+        (gate, up), (gate_grad, up_grad) = gate_up.chunk(2, 1), result.chunk(2, 1)
+        torch.ops.aten.silu_backward(torch.mul(grad, up, out=gate_grad), gate, grad_input=gate_grad)
+        torch.ops.aten.silu(gate, out=up_grad).mul_(grad)
+        return result
