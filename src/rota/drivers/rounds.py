@@ -66,6 +66,7 @@ class Trainer:
             if number == 1:
                 self._fit_reward_scale(scores)
             scores = self._penalise_truncation(scores, responses)
+            self.stage.tidy()
         with self._turn(watch, "values", troupe.critic) as critic:
             values = estimate_values(critic, samples, context)
         with watch.phase("advantages"):

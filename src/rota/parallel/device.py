@@ -12,6 +12,7 @@ import torch
 from rota.errors import RotaError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def choose_device(name: str) -> torch.device:
@@ -48,6 +49,13 @@ def choose_dtype(name: str, device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing large blocks back at once: each micro-batch would fault the same pages in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it accepts
 
 
 def release_memory(device: torch.device) -> None:

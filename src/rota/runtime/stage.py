@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from rota.model.decoder import Decoder
-from rota.parallel.device import release_memory
+from rota.parallel.device import keep_freed_memory, release_memory
 from rota.runtime.roles import HOST, Base, Role
 
 # Merging and loading again take as long as about this many decode steps save.
@@ -18,6 +18,8 @@ class Stage:
         """`capacity` counts bases. Roles on one base take turns wearing their adapters, and load nothing."""
         self._device, self._capacity = device, capacity
         self._wearers: dict[Base, Role] = {}  # the longest unused first
+        if device.type == "cpu":
+            keep_freed_memory()
 
     def place(self, role: Role) -> Decoder:
         """The role's model, on the device, until the next call."""

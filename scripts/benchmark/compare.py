@@ -1,0 +1,79 @@
+"""Rota against TRL's PPO, one after the other, on the reference round and on one with very uneven lengths."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from workloads import MODEL, REFERENCE, measure, print_header, print_row, questions, uneven_lengths, with_fresh_head
+
+ROOT = Path(__file__).parents[2]
+TRL = ["trl==1.12.0", "peft"]  # later releases have no PPO
+TRL_SETTINGS = {
+    "TRL, whole batch": {"rollout_batch": 32, "micro_batch": 4},
+    "TRL, eights and twos": {"rollout_batch": 8, "micro_batch": 2},
+}
+
+
+def trl_python(venv: Path) -> str:
+    """The same torch and transformers as Rota's, in an environment of its own."""
+    if not (venv / "bin" / "trl").exists():
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        subprocess.run([venv / "bin" / "pip", "install", "-q", "-c", ROOT / "constraints.txt", *TRL], check=True)
+    return str(venv / "bin" / "python")
+
+
+def report(name: str, result: dict[str, Any], ours: dict[str, Any]) -> None:
+    seconds = result["seconds"]
+    print_row(
+        name,
+        *(f"{seconds[phase]:.1f}" for phase in ("generate", "score", "train", "total")),
+        round(ours["tokens"] / seconds["total"]),
+        round(result["peak_mb"]),
+        f"{ours['flops'] / seconds['total'] / ours['product_rate']:.0%}",
+    )
+
+
+def compare(workload: str, job: dict[str, Any], folder: Path, python: str) -> None:
+    print_header(workload, "Generate, s", "Score, s", "Train, s", "Round, s", "Tokens/s", "Peak, MB", "Product rate")
+    ours = measure("rota_round.py", job, folder)
+    report("Rota", ours, ours)
+    same_work = {"model": MODEL, "prompt_ids": ours["prompt_ids"], "lengths": ours["lengths"]}
+    report("Rota, on TRL's kernels", measure("rota_round.py", job | same_work | {"without_onednn": True}, folder), ours)
+    theirs = []
+    for name, settings in TRL_SETTINGS.items():
+        theirs.append(measure("trl_round.py", same_work | settings, folder, python))
+        report(name, theirs[-1], ours)
+    best = min(theirs, key=lambda result: result["seconds"]["total"])
+    generate = min(result["seconds"]["generate"] for result in theirs)
+    print(
+        f"\n{ours['tokens']} tokens, {sum(ours['lengths'])} of them in responses; "
+        f"products reach {ours['product_rate'] / 1e9:.0f} GFLOP/s. Against TRL's faster setting, the round is "
+        f"{best['seconds']['total'] / ours['seconds']['total']:.2f} times as fast, in "
+        f"{ours['peak_mb'] / best['peak_mb']:.1%} of the memory. Generation is "
+        f"{generate / ours['seconds']['generate']:.2f} times as fast as transformers' generate.",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train_file", help="GSM8K's train.jsonl")
+    parser.add_argument("--trl_venv", type=Path, default=ROOT / ".venv-trl", help="made if it is not there")
+    arguments = parser.parse_args()
+    python = trl_python(arguments.trl_venv)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        flags = REFERENCE | {
+            "actor_ckpt_dir": MODEL,
+            "reward_model_ckpt_dir": with_fresh_head(MODEL, folder / "classifier"),  # and so the critic too
+            "train_file": questions(arguments.train_file, 32),
+        }
+        compare("Reference", {"flags": flags}, folder, python)
+        compare("Uneven", {"flags": flags | {"max_new_tokens": 256}, "lengths": uneven_lengths(32)}, folder, python)
+
+
+if __name__ == "__main__":
+    main()
