@@ -11,10 +11,8 @@ from workloads import MODEL, REFERENCE, measure, print_header, print_row, questi
 
 ROOT = Path(__file__).parents[2]
 TRL = ["trl==1.12.0", "peft"]  # later releases have no PPO
-TRL_SETTINGS = {
-    "TRL, whole batch": {"rollout_batch": 32, "micro_batch": 4},
-    "TRL, eights and twos": {"rollout_batch": 8, "micro_batch": 2},
-}
+# Sequences generated at once, and sequences in a micro-batch.
+TRL_SETTINGS = {"Reference": [(32, 4), (8, 2)], "Uneven": [(32, 4), (8, 4)]}
 
 
 def trl_python(venv: Path) -> str:
@@ -41,21 +39,25 @@ def compare(workload: str, job: dict[str, Any], folder: Path, python: str) -> No
     ours = measure("rota_round.py", job, folder)
     report("Rota", ours, ours)
     same_work = {"model": MODEL, "prompt_ids": ours["prompt_ids"], "lengths": ours["lengths"]}
-    report("Rota, on TRL's kernels", measure("rota_round.py", job | same_work | {"without_onednn": True}, folder), ours)
+    if workload == "Reference":
+        report("Rota without oneDNN", measure("rota_round.py", job | {"without_onednn": True}, folder), ours)
     theirs = []
-    for name, settings in TRL_SETTINGS.items():
+    for rollout_batch, micro_batch in TRL_SETTINGS[workload]:
+        settings = {"rollout_batch": rollout_batch, "micro_batch": micro_batch}
         theirs.append(measure("trl_round.py", same_work | settings, folder, python))
-        report(name, theirs[-1], ours)
+        report(f"TRL, {rollout_batch} at once, micro-batches of {micro_batch}", theirs[-1], ours)
     best = min(theirs, key=lambda result: result["seconds"]["total"])
-    generate = min(result["seconds"]["generate"] for result in theirs)
     print(
         f"\n{ours['tokens']} tokens, {sum(ours['lengths'])} of them in responses; "
         f"products reach {ours['product_rate'] / 1e9:.0f} GFLOP/s. Against TRL's faster setting, the round is "
         f"{best['seconds']['total'] / ours['seconds']['total']:.2f} times as fast, in "
-        f"{ours['peak_mb'] / best['peak_mb']:.1%} of the memory. Generation is "
-        f"{generate / ours['seconds']['generate']:.2f} times as fast as transformers' generate.",
+        f"{ours['peak_mb'] / best['peak_mb']:.1%} of the memory.",
         flush=True,
     )
+    if workload == "Reference":
+        bare = measure("trl_round.py", same_work | {"only_generate": True}, folder, python)["seconds"]["generate"]
+        ratio = bare / ours["seconds"]["generate"]
+        print(f"transformers' generate, without LoRA, takes {bare:.1f} s: {ratio:.2f} times as long.", flush=True)
 
 
 def main() -> None:

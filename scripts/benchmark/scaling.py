@@ -30,7 +30,8 @@ def main() -> None:
             print_header(title, "Tokens", "Round, s", "Peak, MB")
             costs = []
             for case, flags in cases.items():
-                result = measure("rota_round.py", {"flags": short | flags}, folder)
+                # So short a round is timed the second time, or setting up would flatter the ratio.
+                result = measure("rota_round.py", {"flags": short | flags, "rounds": 1 + (case == "16")}, folder)
                 costs.append((result["tokens"], result["seconds"]["total"], result["peak_mb"]))
                 print_row(case, *(round(cost) for cost in costs[-1]))
             print_row("Ratio", *(f"{second / first:.2f}" for first, second in zip(*costs, strict=True)))

@@ -51,15 +51,22 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
     tokenizer = AutoTokenizer.from_pretrained(job["model"], padding_side="left", pad_token="<|endoftext|>")
     policy = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
     policy.generation_config.pad_token_id = tokenizer.pad_token_id
+    lengths = {tuple(ids): length for ids, length in zip(job["prompt_ids"], job["lengths"], strict=True)}
+    force_lengths(policy, lengths, tokenizer.eos_token_id, tokenizer.pad_token_id)
+    if job.get("only_generate"):
+        batch = tokenizer.pad({"input_ids": job["prompt_ids"]}, return_tensors="pt")
+        started = time.perf_counter()
+        policy.generate(
+            batch.input_ids, batch.attention_mask.bool(), do_sample=True, top_k=0, max_new_tokens=max(job["lengths"])
+        )
+        return {"seconds": {"generate": time.perf_counter() - started}}
+
     critic, reward = (
         AutoModelForSequenceClassification.from_pretrained(job["model"], num_labels=1, dtype=torch.float32)
         for _ in range(2)
     )
     lora = {"r": 16, "lora_alpha": 16, "target_modules": PROJECTIONS}
     get_peft_model(critic, LoraConfig(task_type="SEQ_CLS", **lora))  # in place
-    lengths = {tuple(ids): length for ids, length in zip(job["prompt_ids"], job["lengths"], strict=True)}
-    force_lengths(policy, lengths, tokenizer.eos_token_id, tokenizer.pad_token_id)
-
     prompts = Dataset.from_dict({"input_ids": job["prompt_ids"]})
     settings = PPOConfig(
         output_dir=job["folder"],

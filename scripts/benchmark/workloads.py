@@ -41,6 +41,8 @@ def measure(script: str, job: dict[str, Any], folder: Path, python: str = sys.ex
     file = folder / "job.json"
     file.write_text(json.dumps(job | {"folder": str(folder / "run")}))
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+    # Rota tunes glibc so by itself. TRL gets the same.
+    environment |= {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
     command = [python, Path(__file__).with_name(script), file]
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     if finished.returncode:
