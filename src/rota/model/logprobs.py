@@ -1,6 +1,5 @@
 """Log-probabilities from hidden states, a few rows at a time, so that [T, V] logits never exist."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,24 +19,24 @@ def token_logprobs(model: Decoder, hidden: Tensor, targets: Tensor, temperature:
         rows = targets - model.vocabulary.start
         return _TargetLogprobs.apply(model.output(hidden), rows, temperature, model.group)
 
-    def with_slope(hidden: Tensor, targets: Tensor) -> Tensor:
-        """Row n's result depends on row n alone, so one backward pass, made now, finds every row's slope.
-
-        The logits can then go, and need not be computed again.
-        """
-        detached = hidden.detach().requires_grad_()
-        logprobs = compute(detached, targets)
-        (slope,) = torch.autograd.grad(logprobs.sum(), detached)
-        return logprobs.detach() + ((hidden - hidden.detach()) * slope).sum(-1)
-
-    if not torch.is_grad_enabled():
-        per_chunk = compute
-    elif any(parameter.requires_grad for parameter in model.output.parameters()):
-        per_chunk = partial(checkpoint, compute, use_reentrant=False)
-    else:
-        per_chunk = with_slope
     rows = max(1, LOGITS_PER_CHUNK[hidden.device.type] * model.group.size // model.spec.vocab_size)
-    return torch.cat([per_chunk(*chunk) for chunk in zip(hidden.split(rows), targets.split(rows), strict=True)])
+    chunks = [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+    needs_slopes = torch.is_grad_enabled()
+    if needs_slopes and any(parameter.requires_grad for parameter in model.output.parameters()):
+        return torch.cat([checkpoint(compute, hidden[chunk], targets[chunk], use_reentrant=False) for chunk in chunks])
+
+    # Allocated first: small results that outlive a chunk would pin the heap between one chunk's logits and the next's.
+    logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    slopes = torch.empty_like(hidden) if needs_slopes else None
+    for chunk in chunks:
+        detached = hidden[chunk].detach().requires_grad_(needs_slopes)
+        found = compute(detached, targets[chunk])
+        logprobs[chunk] = found.detach()
+        if slopes is not None:
+            # Row n's result depends on row n alone, so one backward pass, made now, finds every row's slope.
+            # The logits can then go, and need not be computed again.
+            (slopes[chunk],) = torch.autograd.grad(found.sum(), detached)
+    return logprobs if slopes is None else logprobs + ((hidden - hidden.detach()) * slopes).sum(-1)
 
 
 class _TargetLogprobs(torch.autograd.Function):
