@@ -1,6 +1,7 @@
 """Rota against TRL's PPO, one after the other, on the reference round and on one with very uneven lengths."""
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 TRL = ["trl==1.12.0", "peft"]  # later releases have no PPO
 # Sequences generated at once, and sequences in a micro-batch.
 TRL_SETTINGS = {"Reference": [(32, 4), (8, 2)], "Uneven": [(32, 4), (8, 4)]}
+GENERATION_RUNS = 5
 
 
 def trl_python(venv: Path) -> str:
@@ -55,9 +57,19 @@ def compare(workload: str, job: dict[str, Any], folder: Path, python: str) -> No
         flush=True,
     )
     if workload == "Reference":
-        bare = measure("trl_round.py", same_work | {"only_generate": True}, folder, python)["seconds"]["generate"]
-        ratio = bare / ours["seconds"]["generate"]
-        print(f"transformers' generate, without LoRA, takes {bare:.1f} s: {ratio:.2f} times as long.", flush=True)
+        compare_generation(job | {"only_generate": True}, same_work | {"only_generate": True}, folder, python)
+
+
+def compare_generation(our_job: dict[str, Any], their_job: dict[str, Any], folder: Path, python: str) -> None:
+    """In turn and several times, since so short a run is at the mercy of the machine's other users."""
+    print_header("Rota, s", "transformers' generate without LoRA, s", "Ratio")
+    ratios = []
+    for _ in range(GENERATION_RUNS):
+        ours = measure("rota_round.py", our_job, folder)["seconds"]["generate"]
+        theirs = measure("trl_round.py", their_job, folder, python)["seconds"]["generate"]
+        ratios.append(theirs / ours)
+        print_row(f"{ours:.1f}", f"{theirs:.1f}", f"{ratios[-1]:.2f}")
+    print(f"\nThe median ratio is {statistics.median(ratios):.2f}.", flush=True)
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from rota.config.resolve import resolve_config
+from rota.data.prompts import Prompt
 from rota.drivers.plan import make_plan
 from rota.drivers.rounds import Trainer
 from rota.model import products
@@ -45,6 +46,20 @@ def needed_flops(spec: ModelSpec, tokens: int, response_tokens: int, inner_epoch
     return 2 * (block_passes * tokens * sum(sizes.values()) + output_passes * response_tokens * output)
 
 
+def occupy_all_but(gigabytes: float | None, device: torch.device) -> torch.Tensor:
+    """Make a large GPU stand in for a smaller one."""
+    free, total = torch.cuda.mem_get_info(device) if gigabytes else (0, 0)
+    return torch.empty(min(max(total - int((gigabytes or 0) * 2**30), 0), free), dtype=torch.uint8, device=device)
+
+
+def time_generation(trainer: Trainer, prompts: list[Prompt]) -> float:
+    """From a loaded model, as for transformers. Merging LoRA and the tokenizer's decoding count."""
+    trainer.stage.place(trainer.troupe.actor)
+    started = time.perf_counter()
+    trainer.sample(1, prompts)
+    return time.perf_counter() - started
+
+
 def main(job: dict[str, Any]) -> dict[str, Any]:
     if job.get("without_onednn"):
         products._HAS_ONEDNN = False
@@ -54,7 +69,10 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
         prompts = [replace(prompt, room=length) for prompt, length in zip(prompts, job["lengths"], strict=True)]
         plan = replace(plan, stop_ids=frozenset(), training_set=prompts)
     with open_mesh(plan.device, plan.tensor_size) as mesh:
+        ballast = occupy_all_but(job.get("gpu_gb"), mesh.device)
         trainer = Trainer(plan, mesh)
+        if job.get("only_generate"):
+            return {"seconds": {"generate": time_generation(trainer, prompts)}}
         for number in range(1, job.get("rounds", 1) + 1):
             played = trainer.play_round(number, prompts)
     metrics, spec = played.metrics, plan.cast.actor.base.spec
@@ -66,7 +84,7 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
             "train": seconds["update_critic"] + seconds["update_actor"],
             "total": seconds["total"],
         },
-        "peak_mb": metrics["peak_memory_mb"],
+        "peak_mb": metrics["peak_memory_mb"] - ballast.nbytes / 2**20,
         "budgets": trainer.context.budgets.settings(),
         "tokens": tokens,
         "prompt_ids": [prompt.ids for prompt in prompts],

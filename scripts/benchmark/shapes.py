@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("--prompt_tokens", type=int, default=512)
     parser.add_argument("--response_tokens", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=2, help="the last is timed; the first reads the files")
+    parser.add_argument("--gpu_gb", type=float, help="use no more of the GPU than a card of this size has")
     arguments, rest = parser.parse_known_args()
     given = dict(word.removeprefix("--").split("=", 1) for word in rest)
     shape = Settings.read(CONFIG / f"{arguments.shape}.json")
@@ -65,6 +66,7 @@ def main() -> None:
                 "flags": models | flags | {"dtype": "bf16", "rollout_size": "all"} | given,
                 "lengths": [arguments.response_tokens] * arguments.prompts,
                 "rounds": arguments.rounds,
+                "gpu_gb": arguments.gpu_gb,
             }
             result = measure("rota_round.py", job, Path(name))
         seconds = result["seconds"]

@@ -1,5 +1,5 @@
 import json
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -12,11 +12,12 @@ from rota.model.attention import PlainKernel
 from rota.model.decoder import Decoder
 from rota.model.memory import footprint
 from rota.parallel.mesh import Mesh
+from rota.phases.context import Budgets
 from rota.weights.meta import read_params
 from rota.weights.settings import Settings
 from tests.support.checkpoints import questions
 from tests.support.launch import ROOT
-from tests.support.runs import all_responses, assert_same_training
+from tests.support.runs import all_responses, assert_same_training, rollouts
 
 GB = 2**30
 FLAGS = {"actor_ckpt_dir": "a", "train_file": "t", "log_dir": "l", "task": "gsm8k"}
@@ -71,7 +72,7 @@ def fail_on_calls(monkeypatch, should_fail):
 
 def test_a_run_that_runs_out_of_memory_shrinks_its_budgets_and_ends_the_same(train, monkeypatch, capsys):
     """It fails in the middle of sampling, and after a minibatch's first micro-batch has left its gradient."""
-    flags = {"max_buffer_size": 2, "max_micro_tokens": 512}
+    flags = {"max_buffer_size": 2}
     expected, start, calls = train(**flags), train(lr=0, critic_lr=0), {False: 0, True: 0}
 
     def should_fail(is_training):
@@ -84,11 +85,36 @@ def test_a_run_that_runs_out_of_memory_shrinks_its_budgets_and_ends_the_same(tra
     assert all_responses(actual.log_dir) == all_responses(expected.log_dir)
     assert_same_training(actual.actor_dir, expected.actor_dir, start.actor_dir)
     saved = json.loads((actual.log_dir / "config.json").read_text())
-    assert (saved["max_micro_tokens"], saved["max_cache_tokens"], saved["recompute"]) == (256, 6144, "on")
+    longest = max(len(row["prompt_ids"]) for row in rollouts(actual.log_dir)) + 12
+    assert (saved["max_micro_tokens"], saved["max_cache_tokens"], saved["recompute"]) == (longest, longest, "off")
+
+
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        ("generating", [(4096, 2048, False), (4096, 1024, False), (2048, 1024, False), (1024, 1024, False)]),
+        ("scoring", [(2048, 10**6, False), (1024, 10**6, False)]),
+        ("training", [(2048, 10**6, False), (1024, 10**6, False), (1024, 10**6, True)]),
+    ],
+)
+def test_each_kind_of_work_gives_up_what_limits_it(work, expected):
+    budgets, seen = Budgets(4096, 10**6), []
+    while budgets.shrink(work, rows=4, longest=1024):
+        seen.append(astuple(budgets))
+    assert seen == expected
+
+
+def test_a_large_reward_model_bounds_the_micro_batches_too():
+    small = footprint(read_params(Settings.read(ROOT / "config" / "llama-3.2-1b.json")), lora_rank=16, item_size=2)
+    config, roles = resolve_config(FLAGS), [small, small, LLAMA_8B.without_training()]
+    with_it, without = (fit_budgets(config, some, int(16.6 * GB), 512) for some in (roles, roles[:2]))
+    assert with_it.max_micro_tokens < without.max_micro_tokens
+    with pytest.raises(RotaError, match="GB free"):
+        fit_budgets(config, roles, 12 * GB, 512)
 
 
 @pytest.mark.parametrize("in_training", [False, True])
 def test_when_nothing_is_left_to_shrink_the_error_says_what_to_do(train, monkeypatch, in_training):
     fail_on_calls(monkeypatch, lambda is_training: is_training == in_training)
-    with pytest.raises(RotaError, match=r"ran out of memory with --max_micro_tokens 256.*--max_seq_len"):
+    with pytest.raises(RotaError, match=r"ran out of memory with --max_micro_tokens \d+ .*--max_seq_len"):
         train()

@@ -24,10 +24,11 @@ def test_fp32_on_a_gpu_gives_the_cpus_run(train, reward_dir):
 
 
 @pytest.mark.parametrize("dtype", ["auto", "fp16"])
-def test_16_bit_sampler_and_trainer_agree(train, dtype):
+def test_16_bit_sampler_and_trainer_agree(train, capsys, dtype):
     result = train(device="auto", dtype=dtype, epochs=3)
     assert all(line["first_ratio_gap"] < 0.2 and not line["actor_skipped_steps"] for line in result.metrics)
     assert flat_adapter(result.actor_dir).isfinite().all()
+    assert ("Flash attention failed" in capsys.readouterr().err) == (torch.cuda.get_device_capability() < (8, 0))
 
 
 def test_leaving_the_stage_frees_the_gpu(actor_dir):
@@ -39,11 +40,23 @@ def test_leaving_the_stage_frees_the_gpu(actor_dir):
 
 
 @pytest.mark.parametrize("flag", ["cuda_graphs", "overlap_uploads"])
-def test_an_opt_in_changes_no_result(train, reward_dir, flag):
-    flags = {"reward_model_ckpt_dir": reward_dir, "epochs": 2, "dtype": "fp32", "device": "cuda", "max_buffer_size": 5}
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_an_opt_in_changes_no_result(train, reward_dir, monkeypatch, flag, dtype):
+    record_event = torch.cuda.Stream.record_event
+
+    def record_and_stall(stream, *arguments):
+        """Tiny uploads would be over before a missing wait could show."""
+        event = record_event(stream, *arguments)
+        torch.cuda._sleep(10**7)
+        return event
+
+    monkeypatch.setattr(torch.cuda.Stream, "record_event", record_and_stall)
+    flags = {"reward_model_ckpt_dir": reward_dir, "epochs": 2, "dtype": dtype, "device": "cuda", "max_buffer_size": 5}
     fast, plain, start = train(**flags | {flag: True}), train(**flags), train(lr=0, **flags)
-    assert all_responses(fast.log_dir) == all_responses(plain.log_dir)
-    assert_same_training(fast.actor_dir, plain.actor_dir, start.actor_dir)
+    assert all(line["first_ratio_gap"] < 0.2 for line in fast.metrics)
+    if dtype == "fp32":
+        assert all_responses(fast.log_dir) == all_responses(plain.log_dir)
+        assert_same_training(fast.actor_dir, plain.actor_dir, start.actor_dir)
 
 
 def test_flash_attention_passes_its_check(actor_dir):

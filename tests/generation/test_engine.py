@@ -93,8 +93,9 @@ def test_the_cache_is_bounded_by_its_budget(models, passes):
     assert max(passes) == 3
 
 
-def test_steps_of_fixed_shapes_give_the_same_samples(models):
+def test_steps_of_fixed_shapes_give_the_same_samples(models, monkeypatch):
     """Like a graph's, each replay here sees only the tensors and sizes of its first run, and reuses one result."""
+    monkeypatch.setattr("rota.generation.decoding._SPAN_STEP", 8)
     captured = []
 
     def capture(step):
@@ -106,7 +107,19 @@ def test_steps_of_fixed_shapes_give_the_same_samples(models):
         assert [found.response_ids for found in actual] == [found.response_ids for found in expected]
         assert_close([found.sampler_logprobs for found in actual], [found.sampler_logprobs for found in expected])
     assert {len(result) for result in captured} <= {1, 2, 3, 4, 6}
-    assert 2 <= len(captured) <= 7
+    assert 7 < len(captured) < 30
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+@torch.no_grad()
+def test_both_layouts_of_the_cache_decode_alike_around_the_edges_of_blocks(tmp_path, kv_heads):
+    model = load(save(tmp_path, llama(num_key_value_heads=kv_heads)))
+    plain, bagged = (model.new_cache(6, 70, positions_last=layout) for layout in (False, True))
+    for ours, theirs in (plain.keys, bagged.keys), (plain.values, bagged.values):
+        theirs.normal_()
+        ours.copy_(theirs[..., :70, :])
+    tokens, positions = [5, 6, 7, 8, 9], [0, 31, 69, 32, 63]
+    assert_close(DecodeStep(model, bagged)(tokens, positions), DecodeStep(model, plain)(tokens, positions), 1e-5)
 
 
 def test_a_decode_step_and_its_sampling_never_read_from_the_device(actor_dir):

@@ -52,12 +52,13 @@ def test_any_micro_batches_give_the_textbook_gradient(adapted, max_micro_tokens,
     assert metrics[f"{role}_grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
-def test_fp16_with_loss_scaling_finds_nearly_the_same_gradient(adapted):
+@pytest.mark.parametrize(("narrow", "tolerance"), [(torch.float16, 0.02), (torch.bfloat16, 0.16)])  # 3 bits fewer
+def test_16_bits_find_nearly_the_same_gradient(adapted, narrow, tolerance):
     exact, rough = (
         torch.cat([gradient.flatten() for gradient in one_update(adapted[2], dtype=dtype)[0].values()])
-        for dtype in (torch.float32, torch.float16)
+        for dtype in (torch.float32, narrow)
     )
-    assert (rough - exact).norm() < 0.02 * exact.norm()
+    assert (rough - exact).norm() < tolerance * exact.norm()
 
 
 def test_each_pass_sees_every_experience_once_in_a_new_order():

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from rota.model.adapter import Adapter, AdapterWeights, HeadWeights
@@ -13,7 +14,13 @@ def head_and_optimizer(actor_dir, **options):
     return adapter.head.weight, AdapterOptimizer(adapter, 0.1, Mesh(), **options)
 
 
-def test_steps_are_adams_with_the_gradient_clipped_to_norm_one(actor_dir):
+@pytest.mark.parametrize("has_fused_kernel", [True, False])
+def test_steps_are_adams_with_the_gradient_clipped_to_norm_one(actor_dir, monkeypatch, has_fused_kernel):
+    def missing(*_, **__):
+        raise NotImplementedError
+
+    if not has_fused_kernel:
+        monkeypatch.setattr(torch, "_fused_adam_", missing)
     ours, optimizer = head_and_optimizer(actor_dir)
     theirs = torch.ones(1, 32, requires_grad=True)
     adam = torch.optim.Adam([theirs], lr=0.1)

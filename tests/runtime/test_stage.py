@@ -69,10 +69,10 @@ def test_no_file_stays_mapped(tmp_path):
     ("dtype", "tokens", "merges"),
     [(torch.float32, 1000, True), (torch.float32, 10, False), (torch.bfloat16, 1000, False)],
 )
-def test_lora_is_merged_for_long_fp32_generation_and_never_lasts(tmp_path, actor_dir, dtype, tokens, merges):
+def test_lora_is_merged_for_long_fp32_generation_and_never_lasts(tmp_path, actor_dir, loads, dtype, tokens, merges):
     stage, role = Stage(CPU), open_role(save(tmp_path, with_lora(llama(), actor_dir)), dtype=dtype)
     expected = our_logits(stage.place(role))
     with stage.generating(role, rows=4, tokens=tokens) as model:
-        assert any(parameter.requires_grad for parameter in model.parameters()) != merges
-        assert_close(our_logits(model), expected, 1e-5)
+        assert_close(our_logits(model), expected, 1e-5 if dtype == torch.float32 else 0.1)
     assert torch.equal(our_logits(stage.place(role)), expected)
+    assert len(loads) == 1 + merges

@@ -13,11 +13,12 @@ from tests.support.models import CPU, assert_close, open_role, our_logits, their
 def test_each_weight_is_awaited_once_just_before_its_first_use(actor_dir, monkeypatch):
     decoder = (base := open_role(actor_dir).base).decoder
     tensors = base.weights.read(decoder.sources(), decoder.group, torch.float32)
-    copied, awaited = iter(tensors), []
+    copied, awaited, steps = iter(tensors), [], []
 
     def record_event():
         """Until its event is awaited, a weight holds garbage."""
         names = next(copied)
+        assert steps == ["the main stream", stream], "copies go on their own stream, once the main one is done"
 
         def wait():
             awaited.append(names)
@@ -25,10 +26,12 @@ def test_each_weight_is_awaited_once_just_before_its_first_use(actor_dir, monkey
 
         return SimpleNamespace(wait=wait)
 
-    stream = SimpleNamespace(wait_stream=id, record_event=record_event, synchronize=lambda: awaited.append("all"))
+    stream = SimpleNamespace(
+        wait_stream=steps.append, record_event=record_event, synchronize=lambda: awaited.append("all")
+    )
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: "the main stream")
+    monkeypatch.setattr(torch.cuda, "stream", lambda chosen: contextlib.nullcontext(steps.append(chosen)))
     upload = OverlappedUpload(decoder, tensors, CPU)
     on_device = {
         module.sources["weight"]: module.weight.data.fill_(torch.nan)

@@ -26,7 +26,9 @@ def load(folder, mesh=None, **options):
 
 
 def context(max_micro_tokens=1024, mesh=None, recompute=False):
-    return Context(mesh or Mesh(), Budgets(max_micro_tokens, 10_000, recompute), max_buffer_size=96)
+    return Context(
+        mesh or Mesh(), Budgets(max_micro_tokens, 10_000, recompute), max_buffer_size=96, longest_sequence=64
+    )
 
 
 def hidden_states(decoder, tokens):

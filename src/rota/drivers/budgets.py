@@ -30,7 +30,7 @@ def make_context(plan: Plan, mesh: Mesh) -> Context:
             config.max_cache_tokens or _CPU_CACHE_TOKENS,
             recompute=config.recompute == "on",
         )
-        return Context(mesh, budgets, config.max_buffer_size, warn=warn)
+        return Context(mesh, budgets, config.max_buffer_size, plan.longest_sequence, warn=warn)
     footprints = [
         footprint(
             checkpoint.base.spec,
@@ -38,32 +38,35 @@ def make_context(plan: Plan, mesh: Mesh) -> Context:
             DTYPES[plan.dtype].itemsize,
             mesh.tensor.size,
         )
-        for checkpoint in (plan.cast.actor, plan.cast.critic)
+        for checkpoint in plan.cast.checkpoints.values()
     ]
+    footprints[2:] = [reward_model.without_training() for reward_model in footprints[2:]]
     free = min(mesh.gather(torch.cuda.mem_get_info(mesh.device)[0]))
     budgets = fit_budgets(config, footprints, free, plan.longest_sequence)
     # A graph that holds collectives needs more care than it has had.
     cuda_graphs = config.cuda_graphs and mesh.tensor.size == 1
-    return Context(mesh, budgets, config.max_buffer_size, _choose_kernel(plan, mesh), cuda_graphs, warn)
+    return Context(
+        mesh, budgets, config.max_buffer_size, plan.longest_sequence, _choose_kernel(plan, mesh), cuda_graphs, warn
+    )
 
 
-def fit_budgets(config: TrainConfig, learners: Sequence[Footprint], free: int, longest: int) -> Budgets:
-    """`learners` starts with the actor. What the flags give is kept."""
-    spare = [_USABLE * (free - role.weights - role.training_state - WORKSPACE) for role in learners]
+def fit_budgets(config: TrainConfig, roles: Sequence[Footprint], free: int, longest: int) -> Budgets:
+    """`roles` starts with the actor. What the flags give is kept."""
+    spare = [_USABLE * (free - role.weights - role.training_state - WORKSPACE) for role in roles]
     if min(spare) <= 0:
-        needed = max(role.weights + role.training_state + WORKSPACE for role in learners)
+        needed = max(role.weights + role.training_state + WORKSPACE for role in roles)
         raise RotaError(
             f"A model and its optimizer need {needed / 2**30:.1f} GB, but the GPU has {free / 2**30:.1f} GB free. "
             "Split the model over more GPUs with --tensor_parallel_size, or use a smaller one."
         )
-    plainly = min(room // role.kept_per_token for room, role in zip(spare, learners, strict=True))
-    recomputing = min(room // role.kept_per_token_recomputing for room, role in zip(spare, learners, strict=True))
+    plainly = min(room // role.kept_per_token for room, role in zip(spare, roles, strict=True))
+    recomputing = min(room // role.kept_per_token_recomputing for room, role in zip(spare, roles, strict=True))
     is_short = plainly < max(longest, config.max_micro_tokens or _LEAST_MICRO_TOKENS)
     recompute = is_short if config.recompute == "auto" else config.recompute == "on"
     micro_tokens = config.max_micro_tokens or int(min(recomputing if recompute else plainly, _MOST_MICRO_TOKENS))
-    for_cache = max(spare[0] - micro_tokens * learners[0].prefill_per_token, 0)
+    for_cache = max(spare[0] - micro_tokens * roles[0].prefill_per_token, 0)
     return Budgets(
-        max(micro_tokens, 1), config.max_cache_tokens or int(for_cache // learners[0].cache_per_token) or 1, recompute
+        max(micro_tokens, 1), config.max_cache_tokens or int(for_cache // roles[0].cache_per_token) or 1, recompute
     )
 
 

@@ -22,7 +22,7 @@ from rota.phases.score import score_with_function, score_with_grader, score_with
 from rota.phases.update import cut_minibatches, update_actor, update_critic
 from rota.phases.values import estimate_values
 from rota.ppo.advantages import make_experiences
-from rota.ppo.records import Experience
+from rota.ppo.records import Experience, Sample
 from rota.ppo.rewards import RewardScale, on_last_token
 from rota.report.metrics import Stopwatch, rollout_metrics
 from rota.runtime.roles import Role
@@ -49,16 +49,13 @@ class Trainer:
     def play_round(self, number: int, prompts: Sequence[Prompt]) -> Round:
         """The advantages are fixed before either update, so the actor can train last and stay for the next round."""
         config, troupe, context = self._plan.config, self.troupe, self.context
-        sampling = Sampling(config.temperature, config.top_k, config.top_p)
         watch = Stopwatch(self._mesh.device)
         troupe.actor.optimizer.lr = config.lr * (config.first_round_lr_scale if number == 1 else 1)
         # Until the actor moves its KL is only rounding, which whitening would turn into a signal if there is no other.
         kl_coef = config.kl_coef if troupe.actor.optimizer.has_moved else 0.0
 
-        with watch.phase("sample"), self._generating(prompts, config.samples_per_prompt) as actor:
-            samples, responses = self._sampler.roll_out(
-                actor, prompts, sampling, copies=config.samples_per_prompt, seed=config.seed, round_=number
-            )
+        with watch.phase("sample"):
+            samples, responses = self.sample(number, prompts)
         with self._turn(watch, "reference", troupe.reference) as reference:
             references = reference_logprobs(reference, samples, config.temperature, context)
         with watch.phase("score"):
@@ -94,6 +91,12 @@ class Trainer:
             "seconds": watch.seconds(),
         }
         return Round(responses, experiences, rewards, {**rollout_metrics(experiences, rewards), **figures, **costs})
+
+    def sample(self, number: int, prompts: Sequence[Prompt]) -> tuple[list[Sample], list[Response]]:
+        config = self._plan.config
+        sampling, copies = Sampling(config.temperature, config.top_k, config.top_p), config.samples_per_prompt
+        with self._generating(prompts, copies) as actor:
+            return self._sampler.roll_out(actor, prompts, sampling, copies=copies, seed=config.seed, round_=number)
 
     def evaluate(self) -> Evaluation:
         plan = self._plan

@@ -5,10 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rota.config.train import TrainConfig
 from rota.drivers.opening import describe_run
 from rota.drivers.plan import Plan, make_plan
 from rota.drivers.rounds import Trainer
+from rota.errors import RotaError
 from rota.parallel.mesh import Mesh, open_mesh
 from rota.ppo.records import Experience
 from rota.report import console
@@ -49,6 +52,11 @@ class _Run:
                 self._train(epoch)
                 self._save(epoch)
                 self._evaluate(epoch)
+        except torch.OutOfMemoryError as error:  # outside a phase's own work, so no budget is the cause
+            raise RotaError(
+                "The device has no room for a model and its optimizer. Free it of other programs, or split the "
+                f"model with --tensor_parallel_size. PyTorch says: {str(error).partition('. ')[2]:.200}"
+            ) from error
         finally:
             self._trainer.stage.clear()
         return self._result

@@ -1,11 +1,13 @@
 """One decode step for all running rows: plainly, or by replaying a CUDA graph."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from rota.model.bagged import BaggedDecodeAttention
 from rota.model.cache import DecodeAttention, KVCache
 from rota.model.decoder import Decoder
 
@@ -28,6 +30,9 @@ class DecodeStep:
 
     def _run(self, inputs: Tensor, span: int) -> Tensor:
         tokens, positions = inputs
+        if self._cache.positions_last:
+            group = self._model.spec.heads // self._model.spec.kv_heads
+            return self._model(tokens, positions, BaggedDecodeAttention(self._cache, positions, group))
         return self._model(tokens, positions, DecodeAttention(self._cache, positions, span))
 
 
@@ -59,13 +64,13 @@ class CudaCapture:
     def __call__(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         # Libraries set themselves up in a first run, which must not be recorded. A step may run twice: it only
         # writes the same keys and values again.
-        warm_up = torch.cuda.Stream()
-        warm_up.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(warm_up):
+        stream = _capture_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
             step()
-        torch.cuda.current_stream().wait_stream(warm_up)
+        torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
             result = step()
 
         def replay() -> Tensor:
@@ -73,3 +78,9 @@ class CudaCapture:
             return result
 
         return replay
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for the process: cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream()

@@ -14,6 +14,7 @@ from rota.generation.scheduler import Request, Row, Scheduler
 from rota.model.attention import Kernel, PlainKernel
 from rota.model.cache import KVCache
 from rota.model.decoder import Decoder
+from rota.model.products import is_fp32_on_x86
 from rota.ppo.records import Sample
 
 
@@ -28,7 +29,7 @@ class Engine:
     kernel: Kernel = PlainKernel
     capture: Capture | None = None
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, requests: Sequence[Request], progress: Callable[[int], object] = int) -> list[Sample]:
         """A row leaves as soon as it is done, and a waiting one takes its slot. `progress` counts those done."""
         if not requests:
@@ -51,7 +52,9 @@ class Engine:
 
     def _cache_for(self, requests: Sequence[Request]) -> KVCache:
         length = max(len(request.prompt_ids) + request.max_new_tokens - 1 for request in requests)
-        return self.model.new_cache(min(len(requests), self.max_rows, max(self.max_cache_tokens // length, 1)), length)
+        slots = min(len(requests), self.max_rows, max(self.max_cache_tokens // length, 1))
+        bagged = self.capture is None and is_fp32_on_x86(self.model.norm.weight)
+        return self.model.new_cache(slots, length, positions_last=bagged)
 
     def _extend(self, rows: Sequence[Row], hidden: Tensor) -> None:
         streams = [row.request.stream for row in rows if row.request.stream]

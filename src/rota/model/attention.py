@@ -58,7 +58,10 @@ def kernel_fault(kernel: Kernel, spec: ModelSpec, dtype: torch.dtype, device: to
 
     def outcome(kernel: Kernel) -> list[Tensor]:
         mixed = kernel(own_lengths, lengths, device)(*inputs).float()
-        return [mixed, *(grad.float() for grad in torch.autograd.grad(mixed.square().sum(), inputs))]
+        # Prompts that are all duplicates have one query each, for which flash attention has a kernel of its own.
+        with torch.no_grad():
+            single = kernel([1] * len(lengths), lengths, device)(inputs[0][: len(lengths)], *inputs[1:]).float()
+        return [mixed, single, *(grad.float() for grad in torch.autograd.grad(mixed.square().sum(), inputs))]
 
     try:
         pairs = list(zip(outcome(kernel), outcome(PlainKernel), strict=True))

@@ -10,15 +10,21 @@ from torch.nn.functional import scaled_dot_product_attention
 from rota.model.attention import Kernel
 from rota.model.packing import token_cost
 
+KEY_BLOCK = 32
+
 
 class KVCache:
     """A slot for each running sequence, allocated once."""
 
-    def __init__(self, layers: int, slots: int, kv_heads: int, length: int, head_width: int, like: Tensor) -> None:
-        self.slots, self.length = slots, length
+    def __init__(
+        self, layers: int, slots: int, kv_heads: int, length: int, head_width: int, like: Tensor, positions_last: bool
+    ) -> None:
+        """`positions_last` changes how the keys lie in memory, in whole blocks of positions, and not their shape."""
+        length += -length % KEY_BLOCK if positions_last else 0
+        self.slots, self.length, self.positions_last = slots, length, positions_last
         # Zeros, since a masked NaN would still poison its row.
-        self.keys = like.new_zeros(layers, slots, kv_heads, length, head_width)
-        self.values = torch.zeros_like(self.keys)
+        self.values = like.new_zeros(layers, slots, kv_heads, length, head_width)
+        self.keys = like.new_zeros(self.values.mT.shape).mT if positions_last else torch.zeros_like(self.values)
 
     def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
         """[T], [T], [T, K, d], [T, K, d]."""
@@ -63,7 +69,9 @@ class PrefillAttention:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         cache = self._cache
         cache.write(layer, self._own_slots, self.positions, key, value)
-        keys, values = (store[layer][self._sources, :, self._all_positions] for store in (cache.keys, cache.values))
+        keys, values = (
+            store[layer][self._sources, :, self._all_positions].contiguous() for store in (cache.keys, cache.values)
+        )
         cache.write(layer, self._slots, self._all_positions, keys, values)
         return self._attend(query, keys, values)
 
@@ -74,7 +82,9 @@ class DecodeAttention:
     def __init__(self, cache: KVCache, positions: Tensor, span: int) -> None:
         self._cache, self._positions, self._span = cache, positions, span
         self._slots = torch.arange(len(positions), device=positions.device)
-        self._mask = torch.arange(span, device=positions.device) <= positions[:, None, None, None]
+        # Additive, and with rows aligned to 16: otherwise every layer's call would convert and pad it.
+        unseen = torch.arange(span + -span % 16, device=positions.device) > positions[:, None, None, None]
+        self._mask = cache.keys.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)[..., :span]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._cache.write(layer, self._slots, self._positions, key, value)

@@ -63,9 +63,10 @@ class Decoder(nn.Module):
         assert self.value_head is not None, "this role has no value head"
         return self.value_head(hidden)
 
-    def new_cache(self, slots: int, length: int) -> KVCache:
+    def new_cache(self, slots: int, length: int, *, positions_last: bool = False) -> KVCache:
         kv_heads = next(block.kv_heads for block in self.blocks if isinstance(block, Block))
-        return KVCache(self.spec.layers, slots, kv_heads, length, self.spec.head_width, like=self.norm.weight)
+        shape = self.spec.layers, slots, kv_heads, length, self.spec.head_width
+        return KVCache(*shape, self.norm.weight, positions_last)
 
     def wear(self, adapter: Adapter | None) -> None:
         loras = {lora.name: lora for lora in adapter.loras} if adapter else {}
@@ -74,12 +75,14 @@ class Decoder(nn.Module):
                 module.wear(loras)
         self.value_head = adapter.head if adapter else None
 
-    def merge(self, rows: int) -> None:
-        """Fold the blocks' LoRA into their weights, for generating `rows` at a time. They must then be loaded anew."""
-        assert self.norm.weight.dtype == torch.float32, "16 bits would round the training away"
-        for module in self.blocks.modules():
-            if isinstance(module, Projection):
+    def prepare_to_generate(self, rows: int, *, merge: bool) -> None:
+        """Do once what each decode step would repeat. `wear` undoes it, but merged weights must be loaded anew."""
+        assert not merge or self.norm.weight.dtype == torch.float32, "16 bits would round the training away"
+        for module in self._frozen():
+            if isinstance(module, Projection) and merge:
                 module.merge(rows)
+            elif isinstance(module, Projection):
+                module.fuse_factors()
 
     def sources(self) -> list[tuple[str, ...]]:
         """What `load` needs: for each tensor, the layout's weights that it stacks."""

@@ -7,13 +7,19 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The result, and each row's scale. In a decode step each call costs more than its arithmetic, so there are few."""
+    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / hidden.shape[-1]).rsqrt_()
+    return (hidden * scale).to(hidden.dtype).mul_(weight), scale
+
+
 class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
+        normed, scale = rms_norm(hidden, weight, eps)
         ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).to(hidden.dtype).mul_(weight)
+        return normed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -1,10 +1,11 @@
 """The embedding and the blocks."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rota.model.attention import Attention
-from rota.model.elementwise import Gate, RmsNorm
+from rota.model.elementwise import Gate, RmsNorm, rms_norm
 from rota.model.frozen import FrozenModule
 from rota.model.layout import EMBEDDING, matrices
 from rota.model.positions import Rotation
@@ -32,7 +33,9 @@ class Norm(FrozenModule):
         self._eps = eps
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return RmsNorm.apply(hidden, self.weight, self._eps)
+        if hidden.requires_grad and torch.is_grad_enabled():
+            return RmsNorm.apply(hidden, self.weight, self._eps)
+        return rms_norm(hidden, self.weight, self._eps)[0]
 
 
 class Block(nn.Module):

@@ -1,7 +1,8 @@
 """How many bytes one rank needs for a model, calculated from its shape."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from rota.model.layout import OUTPUT, base_weights, matrices
 from rota.model.logprobs import LOGITS_PER_CHUNK
@@ -20,6 +21,13 @@ class Footprint:
     prefill_per_token: int
     kept_per_token: int  # for the backward pass
     kept_per_token_recomputing: int
+
+    def without_training(self) -> Self:
+        """For a model that only scores. It still holds its factors, which are half of the state at most."""
+        passing = self.prefill_per_token
+        return replace(
+            self, training_state=self.training_state // 2, kept_per_token=passing, kept_per_token_recomputing=passing
+        )
 
 
 def footprint(spec: ModelSpec, lora_rank: int, item_size: int, tensor_size: int = 1) -> Footprint:

@@ -33,11 +33,23 @@ class Projection(FrozenModule):
     def wear(self, loras: Mapping[str, Lora]) -> None:
         self._loras = [loras[name] for name in self._columns if name in loras]
         self._registered = nn.ModuleList(self._loras)
+        self._fused: tuple[Tensor, Tensor] | None = None
+
+    @torch.no_grad()
+    def fuse_factors(self) -> None:
+        """Fix all parts' factors as one A and one B in the base's type, so that LoRA costs two calls. No gradients."""
+        if loras := self._loras:
+            a = torch.cat([lora.a for lora in loras]).to(self.weight.dtype)
+            b = a.new_zeros(sum(self.widths), len(a))
+            for lora, block in zip(loras, b.split([lora.rank for lora in loras], 1), strict=True):
+                block[self._columns[lora.name]] = lora.b * lora.scale
+            self.wear({})
+            self._fused = a, b
 
     @torch.no_grad()
     def merge(self, rows: int) -> None:
         """Fold LoRA into a new weight, laid out for products with about `rows` rows. The old one is let go."""
-        weight = self.weight.clone()
+        weight = self.weight.clone() if self._loras else self.weight
         for lora in self._loras:
             weight[self._columns[lora.name]].addmm_(lora.b, lora.a, alpha=lora.scale)
         self.weight = nn.Parameter(prepacked(weight, rows), requires_grad=False)
@@ -49,12 +61,14 @@ class Projection(FrozenModule):
         A prelude is cheap, and keeps its source anyway: the backward pass runs it again, and its result is not kept.
         """
         inputs = self._group.enter(prelude(source)) if self._splits_outputs else prelude(source)
-        placements = [(self._columns[lora.name], lora.scale) for lora in self._loras]
-        factors = [factor.to(inputs.dtype) for lora in self._loras for factor in (lora.a, lora.b)]
-        if factors or torch.is_grad_enabled():
+        if self._loras or torch.is_grad_enabled():
+            placements = [(self._columns[lora.name], lora.scale) for lora in self._loras]
+            factors = [factor.to(inputs.dtype) for lora in self._loras for factor in (lora.a, lora.b)]
             outputs = _AdaptedLinear.apply(inputs, source.detach(), prelude, self.weight, placements, *factors)
         else:
             outputs = linear(inputs, self.weight)
+        if self._fused:
+            outputs.addmm_(inputs @ self._fused[0].T, self._fused[1].T)
         if not self._splits_outputs:
             outputs = self._group.leave(outputs)
         return outputs + self.bias if self._has_bias else outputs

@@ -106,13 +106,14 @@ def open_mesh(device: torch.device, tensor_size: int) -> Iterator[Mesh]:
     """Join the ranks that torchrun started, if any."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # cuDNN's attention plans anew for each shape, and here nearly every call has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if world_size() == 1:
         yield Mesh(device)
         return
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        # It stays open, so that one process can run several trainings.
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_close)  # and not before, so that one process can run several trainings
     with contextlib.redirect_stdout(io.StringIO()):  # fairscale prints each group's size
         fairscale_groups.initialize_model_parallel(tensor_size)
     tensor, data = fairscale_groups.get_model_parallel_group(), fairscale_groups.get_data_parallel_group()
@@ -125,5 +126,13 @@ def open_mesh(device: torch.device, tensor_size: int) -> Iterator[Mesh]:
             hosts=Group(hosts.rank(), hosts.size(), hosts),
         )
         dist.barrier(hosts)
+    except BaseException:
+        atexit.unregister(_close)  # NCCL would wait for ranks that are themselves waiting for this one
+        raise
     finally:
         fairscale_groups.destroy_model_parallel()
+
+
+def _close() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn, TypeVar
+from typing import Literal, NoReturn, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -15,8 +15,7 @@ from rota.parallel.device import release_memory
 from rota.parallel.mesh import Mesh
 
 Result = TypeVar("Result")
-
-_LEAST_TOKENS = 256
+Work = Literal["generating", "scoring", "training"]
 
 
 @dataclass
@@ -25,17 +24,17 @@ class Budgets:
     max_cache_tokens: int
     recompute: bool = False
 
-    def shrink(self, *, generating: bool) -> bool:
-        """Returns False if nothing is left to give up."""
-        can_halve = self.max_micro_tokens > _LEAST_TOKENS
-        if can_halve:
-            self.max_micro_tokens //= 2
-        if generating and self.max_cache_tokens > _LEAST_TOKENS:
-            self.max_cache_tokens //= 2
-        elif not generating and not can_halve and not self.recompute:
+    def shrink(self, work: Work, rows: int, longest: int) -> bool:
+        """Give up what limits this `work`, or return False. No budget can split the `longest` sequence."""
+        cache_in_use = min(self.max_cache_tokens, rows * longest)
+        if work == "generating" and cache_in_use >= 2 * longest:
+            self.max_cache_tokens = cache_in_use // 2
+        elif work == "training" and self.max_micro_tokens < 2 * longest and not self.recompute:
             self.recompute = True
+        elif self.max_micro_tokens > longest:
+            self.max_micro_tokens = max(min(self.max_micro_tokens, rows * longest) // 2, longest)
         else:
-            return can_halve
+            return False
         return True
 
     def settings(self) -> dict[str, int | str]:
@@ -50,6 +49,7 @@ class Context:
     mesh: Mesh
     budgets: Budgets
     max_buffer_size: int
+    longest_sequence: int
     kernel: Kernel = PlainKernel
     cuda_graphs: bool = False
     warn: Callable[[str], None] = warnings.warn
@@ -59,19 +59,19 @@ class Context:
         """This replica's share of the sequences that may be worked on at once."""
         return max(1, self.max_buffer_size // self.mesh.data.size)
 
-    def within_memory(self, work: Callable[[], Result], *, generating: bool = False) -> Result:
-        """If `work` runs out of memory, shrink the budgets for good and repeat it.
+    def within_memory(self, work: Work, attempt: Callable[[], Result]) -> Result:
+        """If the attempt runs out of memory, shrink the budgets for good and repeat it.
 
         Only on one rank: others would be left waiting in the middle of a collective.
         """
         while True:
             try:
-                return work()
+                return attempt()
             except torch.OutOfMemoryError:
                 pass  # the traceback holds the tensors until this block is left
             release_memory(self.mesh.device)
             before = self._describe_budgets()
-            if self.mesh.hosts.size > 1 or not self.budgets.shrink(generating=generating):
+            if self.mesh.hosts.size > 1 or not self.budgets.shrink(work, self.max_rows, self.longest_sequence):
                 raise RotaError(
                     f"The device ran out of memory with {before}. Lower those or --max_seq_len, "
                     "use --recompute on, or split the model with --tensor_parallel_size."

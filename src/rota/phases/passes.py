@@ -59,7 +59,7 @@ def read_responses(
                 bar.update(len(members))
         return [results[index] for index in range(len(share))]
 
-    return context.within_memory(lambda: context.mesh.map(read_share, items))
+    return context.within_memory("scoring", lambda: context.mesh.map(read_share, items))
 
 
 def response_logprobs(model: Decoder, hidden: Tensor, samples: Sequence[Sample], temperature: float) -> Tensor:

@@ -52,7 +52,7 @@ class Sampler:
                     share, bar.update
                 )
 
-        samples = context.within_memory(lambda: context.mesh.map(generate_share, requests()), generating=True)
+        samples = context.within_memory("generating", lambda: context.mesh.map(generate_share, requests()))
         return samples, [self._response(*pair) for pair in zip(prompts, samples, strict=True)]
 
     def _response(self, prompt: Prompt, sample: Sample) -> Response:

@@ -122,7 +122,7 @@ def _step(
             seen.append(found.detach())
 
     def backward_within_memory(loss_scale: float) -> None:
-        context.within_memory(lambda: backward(loss_scale))
+        context.within_memory("training", lambda: backward(loss_scale))
 
     grad_norm = optimizer.step(backward_within_memory)
     if grad_norm is None:

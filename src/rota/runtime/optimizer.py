@@ -21,7 +21,8 @@ class AdapterOptimizer:
         self.lr = lr
         self.has_moved = False  # whether any step has changed a weight
         self._trainables, self._mesh = list(adapter.trainables()), mesh
-        self._adam = torch.optim.Adam([trainable.parameter for trainable in self._trainables], fused=True)
+        self._fused = _can_fuse(mesh.device)  # the plain Adam wants its step counts on the host
+        self._adam = torch.optim.Adam([trainable.parameter for trainable in self._trainables], fused=self._fused)
         self._scale_loss, self._loss_scale = scale_loss, _FIRST_LOSS_SCALE if scale_loss else 1.0
         self._steps_at_this_scale = 0
 
@@ -44,7 +45,7 @@ class AdapterOptimizer:
 
     def to(self, device: torch.device) -> None:
         for state in self._adam.state.values():
-            state.update({key: tensor.to(device) for key, tensor in state.items()})
+            state.update({key: tensor.to(device) for key, tensor in state.items() if self._fused or key != "step"})
 
     def whole_state(self) -> dict[str, Tensor]:
         """Adam's moments and step count, gathered from the tensor-parallel ranks, all of which must call this."""
@@ -80,3 +81,14 @@ class AdapterOptimizer:
 
     def _set_loss_scale(self, scale: float) -> None:
         self._loss_scale, self._steps_at_this_scale = scale, 0
+
+
+def _can_fuse(device: torch.device) -> bool:
+    """Whether this build of PyTorch has Adam as one kernel for the device."""
+    probe = torch.zeros(1, device=device, requires_grad=True)
+    probe.grad = torch.zeros_like(probe)
+    try:
+        torch.optim.Adam([probe], fused=True).step()
+    except RuntimeError:
+        return False
+    return True

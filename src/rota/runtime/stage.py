@@ -26,12 +26,12 @@ class Stage:
         wearer = self._wearers.pop(role.base, None)
         if wearer is None:
             self._shrink_to(self._capacity - 1)
+            role.to(self._device)  # first, or its small copies would queue behind an overlapped upload
             role.base.load(self._device)
         elif wearer is not role:
             wearer.to(HOST)
-        if wearer is not role:
             role.to(self._device)
-            role.base.decoder.wear(role.adapter)
+        role.base.decoder.wear(role.adapter)
         self._wearers[role.base] = role
         return role.base.decoder
 
@@ -42,15 +42,17 @@ class Stage:
         Where that pays, LoRA is merged into the loaded weights, which are then thrown away: it takes no second copy.
         """
         model = self.place(role)
-        if self._device.type != "cpu" or role.base.dtype != torch.float32 or tokens < _STEPS_TO_PAY_FOR_MERGING * rows:
-            yield model
-            return
+        is_long = tokens >= _STEPS_TO_PAY_FOR_MERGING * rows
+        merges = is_long and self._device.type == "cpu" and role.base.dtype == torch.float32
         try:
-            model.merge(rows)
+            model.prepare_to_generate(rows, merge=merges)
             self.tidy()
             yield model
         finally:
-            self._remove(role.base)
+            if merges:
+                self._remove(role.base)
+            else:
+                model.wear(role.adapter)
 
     def tidy(self) -> None:
         """Give back the memory that a phase has finished with."""
