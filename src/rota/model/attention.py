@@ -43,7 +43,8 @@ class PackedAttention:
         self._attend = kernel(batch.own_lengths, batch.lengths, batch.tokens.device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # Even with nothing shared this copy pays: a view would keep the whole projection alive for the backward pass.
+        # Even with nothing shared these copies pay: a view would keep its whole tensor alive for the backward pass.
+        query = query.contiguous() if query.requires_grad else query
         return self._attend(query, key.index_select(0, self._places), value.index_select(0, self._places))
 
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from rota.model.decoder import Decoder
 from rota.parallel.group import Group
 
-LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**26}  # 32 and 256 MB in fp32
+LOGITS_PER_CHUNK = {"cpu": 2**22, "cuda": 2**26}  # 16 and 256 MB in fp32
 
 
 def token_logprobs(model: Decoder, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -42,14 +42,16 @@ def token_logprobs(model: Decoder, hidden: Tensor, targets: Tensor, temperature:
 class _TargetLogprobs(torch.autograd.Function):
     """log softmax(logits / temperature)[target], where each rank holds some columns of the logits.
 
-    It keeps one [N, V] tensor. fairscale's cross entropy would overwrite its input, and has no temperature.
+    The logits' own memory becomes their exponentials and then their gradient, so nothing else may read them.
+    fairscale's cross entropy has no temperature.
     """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float, group: Group) -> Tensor:
         columns = targets.clamp(0, logits.shape[1] - 1)[:, None]
         is_here = (columns == targets[:, None]).float()
-        shifted = logits - group.max_(logits.amax(1, keepdim=True).float())
+        shifted = logits.detach().float()
+        shifted -= group.max_(shifted.amax(1, keepdim=True))
         if temperature != 1:
             shifted /= temperature
         chosen = shifted.gather(1, columns) * is_here
@@ -63,4 +65,4 @@ class _TargetLogprobs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         weights, total, columns, is_here = ctx.saved_tensors
         grad = grad[:, None] / ctx.temperature
-        return (weights * (-grad / total)).scatter_add_(1, columns, grad * is_here), None, None, None
+        return weights.mul_(-grad / total).scatter_add_(1, columns, grad * is_here), None, None, None
