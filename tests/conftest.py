@@ -1,5 +1,6 @@
 import os
 
+import hypothesis
 import pytest
 import torch
 import transformers
@@ -8,6 +9,8 @@ import rota
 from tests.support import checkpoints
 from tests.support.runs import count_digits
 
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -45,7 +45,7 @@ def test_a_mistake_exits_2_with_one_line(capsys, words, message):
     assert message in line
 
 
-@pytest.mark.parametrize("command", ["train", "demo"])
+@pytest.mark.parametrize("command", ["train", "demo", "check"])
 def test_help_explains_every_flag(capsys, command):
     assert main([command, "--lr", "1", "--help"]) == 0
     assert re.findall(r"^  --(\w+) +\S.{15}", capsys.readouterr().out, re.MULTILINE) == FLAGS

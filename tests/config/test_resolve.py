@@ -31,8 +31,30 @@ def test_flags_win_over_the_file_and_the_file_over_a_commands_defaults(tmp_path,
     assert (config.lr, config.kl_coef, config.seed) == (0.125, 0.25, 7)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
-    ("text", "message"), [("epoch = 2", "no setting 'epoch'. Did you mean epochs"), ("lr =", "not valid TOML.*")]
+    "text", ['LR = 0.5\r\n\r\n"System Prompt" = "é"\r\n', '\r\n{"Lr": "0.5", " system-prompt": "é"}']
+)
+def test_a_config_file_as_people_save_it(tmp_path, text, encoding):
+    (tmp_path / "settings.txt").write_bytes(text.encode(encoding))
+    config = resolve_config({**NEEDED, "config": tmp_path / "settings.txt"})
+    assert (config.lr, config.system_prompt) == (0.5, "é")
+
+
+@pytest.mark.parametrize("given", [5400, "5400", "90m", "1h30m", "1.5H", "1:30:00"])
+def test_a_time_limit_in_any_form(given):
+    assert resolve_config(NEEDED | {"max_time": given}).max_time == 5400
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lr = 1\nLR = 2", "'lr' is given twice"),
+        ("lr = 0,5", "line 1"),
+        ("lr = " + "[" * 9999, "nested"),
+        ("epoch = 2", "no setting 'epoch'. Did you mean epochs"),
+        ("lr =", "not valid TOML.*"),
+    ],
 )
 def test_a_bad_config_file(tmp_path, text, message):
     (tmp_path / "a.toml").write_text(text)
@@ -53,6 +75,8 @@ def test_a_bad_config_file(tmp_path, text, message):
         ({"temperature": 0}, "--top_k 1"),
         ({"lora_rank": 0}, "--lora_rank should be at least 1"),
         ({"rollout_size": "0"}, "positive whole number, or 'all'"),
+        ({"max_time": "1:30"}, "--max_time should be a time"),
+        ({"allow_changes": "lr,seed"}, "--allow_changes should name some of lr"),
         ({"task": "gsm"}, "Did you mean gsm8k"),
         ({"dtype": "bf61"}, "Did you mean bf16"),
         ({"device": "gpu"}, "--device should be auto .*cuda"),

@@ -4,6 +4,7 @@ import pytest
 
 from rota import RotaError
 from rota.data.arithmetic import arithmetic_questions
+from rota.data.fields import Keys
 from rota.data.records import read_records
 
 RECORDS = [{"instruction": "Café \u2028 bill?", "label": 18, "id": 1}, {"instruction": "Two?", "label": "2", "id": 2}]
@@ -39,6 +40,17 @@ def test_arrays_and_lines_give_the_same_records_with_their_lines(tmp_path, conte
         ({"question": "Q", "answer": "48/2 = 24\n#### 1,072"}, "Q", "1,072"),
         ({"instruction": "Add", "input": "1, 2", "label": 0}, "Add\n\n1, 2", "0"),
         ({"prompt": "Q", "label": None}, "Q", None),
+        ({"instruction": "Q", "question": "R", "label": float("nan"), "answer": 2}, "Q", "2"),
+        ({"problem": "Q", "solution": r"Not \boxed{1}, but $\boxed{\frac{1}{2}}$."}, "Q", r"\frac{1}{2}"),
+        ({"prompt": "Q", "messages": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, "Q", None),
+        ({"Body": "Two cats.", "Question": "How many?", "Answer": 2.0}, "Two cats.\nHow many?", "2.0"),
+        ({"question": "Q", "choices": ["1", "0"], "answer": 1}, "Q\nA. 1\nB. 0", "B"),
+        (
+            {"question": "Q", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "1"},
+            "Q\nA. x\nB. y",
+            "A",
+        ),
+        ({"passage": None, "question": "Q", "options": ["(A)x", "(B)y"], "label": "B"}, "Q\n(A)x\n(B)y", "B"),
     ],
 )
 def test_the_usual_fields(fields, instruction, label):
@@ -59,12 +71,22 @@ def test_the_usual_fields(fields, instruction, label):
         (LINES + '\n{"text": "x"}', "line 3: the record has no prompt.*it has text"),
         ('{"instruction": " "}', "not empty"),
         ('{"instruction": "\\ud83d"}', "surrogate"),
-        ('{"instruction": "é"}'.encode("latin-1"), "line 1: this is not UTF-8"),
+        ('{"instruction": 12}', "should be text or a list of messages"),
+        ('{"messages": [{"role": "system", "content": "S"}]}', "should end with a user's text"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "no images"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_line(tmp_path, content, message):
     with pytest.raises(RotaError, match=message):
         read(tmp_path, content)
+
+
+def test_keys_name_other_fields_and_reach_into_objects():
+    fields = {"instruction": "not this", "Task": {"Turns": ["Q", "R"]}, "answers": {"text": ["7"]}, "label": "1"}
+    (record,) = read_records([fields], "train_file", Keys("task.turns.0", "answers.text"))
+    assert (record.instruction, record.label) == ("Q", "7")
+    with pytest.raises(RotaError, match="Did you mean instruction"):
+        read_records([fields], "train_file", Keys("instructions"))
 
 
 def test_the_demos_sets_are_right_and_share_no_fact():

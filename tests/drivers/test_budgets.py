@@ -6,7 +6,7 @@ import torch
 
 from rota import RotaError
 from rota.config.resolve import resolve_config
-from rota.drivers.budgets import fit_budgets, make_context
+from rota.drivers.budgets import Workload, fit_budgets, make_context
 from rota.drivers.plan import make_plan
 from rota.model.attention import PlainKernel
 from rota.model.decoder import Decoder
@@ -50,9 +50,9 @@ def test_ranks_take_the_budgets_and_the_kernel_of_the_weakest(tmp_path, actor_di
     plan, free = replace(make_plan(resolve_config(FLAGS | flags)), dtype="bf16"), [80 * GB, 2 * GB]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free[0], 80 * GB))
     monkeypatch.setattr("rota.drivers.budgets.kernel_fault", lambda *_: None)
-    alone = make_context(plan, Mesh(torch.device("cuda")))
+    alone = make_context(Workload.of(plan), Mesh(torch.device("cuda")))
     monkeypatch.setattr(Mesh, "gather", lambda _, item: free if item == free[0] else [item, ["too old"]])
-    beside_a_weak_rank = make_context(plan, Mesh(torch.device("cuda")))
+    beside_a_weak_rank = make_context(Workload.of(plan), Mesh(torch.device("cuda")))
     assert beside_a_weak_rank.budgets.max_cache_tokens < alone.budgets.max_cache_tokens / 40
     assert alone.kernel is not PlainKernel
     assert beside_a_weak_rank.kernel is PlainKernel

@@ -8,10 +8,11 @@ from rota import RotaError
 from rota.config.resolve import resolve_config
 from rota.drivers.opening import describe_run
 from rota.drivers.plan import make_plan
-from rota.parallel.mesh import Mesh
 from rota.weights.base import BaseWeights
 from tests.support.checkpoints import (
+    CHAT_TEMPLATE,
     TEXTS,
+    edit_json,
     hf_tokenizer,
     llama,
     questions,
@@ -148,10 +149,65 @@ def test_nothing_that_was_trained_is_overwritten(plan, tmp_path):
     with pytest.raises(RotaError, match="epoch-2 already exists"):
         plan(critic_save_dir=tmp_path / "old", epochs=2)
     (tmp_path / "metrics.jsonl").touch()
-    with pytest.raises(RotaError, match="already holds a run"):
+    with pytest.raises(RotaError, match=r"metrics\.jsonl, which Rota did not write or cannot resume"):
         plan(log_dir=tmp_path)
     with pytest.raises(RotaError, match="is not a folder"):
         plan(log_dir=tmp_path / "metrics.jsonl" / "run")
+
+
+def test_outputs_may_not_collide_with_each_other_or_with_an_input(plan, tmp_path, actor_dir):
+    (tmp_path / "link").symlink_to(actor_dir)
+    (tmp_path / "data").mkdir()
+    data = write_lines(tmp_path / "data" / "a.jsonl", questions(2))
+    start = save(tmp_path / "saves" / "epoch-7", with_lora(llama(), actor_dir))
+    for flags, message in [
+        ({"critic_save_dir": tmp_path / "link"}, "--critic_save_dir .* which --actor_ckpt_dir reads"),
+        ({"actor_ckpt_dir": start, "actor_save_dir": start.parent}, "--actor_save_dir .* which --actor_ckpt_dir reads"),
+        ({"actor_ckpt_dir": start, "log_dir": actor_dir}, "log_dir"),
+        ({"train_file": data.parent, "log_dir": data.parent}, "--log_dir .* which --train_file reads"),
+        ({"critic_save_dir": tmp_path / "run" / "actor" / "epoch-1"}, "lies among the files"),
+        ({"actor_save_dir": tmp_path / "run" / "state" / "a"}, "lies among the files"),
+    ]:
+        with pytest.raises(RotaError, match=message):
+            plan(**flags)
+    assert plan(train_file=data, log_dir=data.parent, actor_save_dir=data.parent).total_rounds == 1
+
+
+def test_every_label_that_the_grader_cannot_use_is_counted(plan):
+    records = [{"instruction": "What", "label": label} for label in ("1", "x", "2", None, "y")]
+    with pytest.raises(RotaError, match=r"record 2: .*2 more: train_file, record 4, train_file, record 5"):
+        plan(train_file=records)
+    with pytest.raises(RotaError, match="no record has --label_key gold"):
+        plan(label_key="gold")
+
+
+def test_a_conversation_is_the_templates_own_output(plan, tmp_path):
+    turns = [
+        {"role": role, "content": f"What is {n}"} for n, role in enumerate(["system", "user", "assistant", "user"])
+    ]
+    records = [{"messages": [*turns, {"role": "assistant", "content": "7"}], "label": "7"}]
+    with pytest.raises(RotaError, match=r"record 1: .*needs a chat template"):
+        plan(train_file=records)
+    (tmp_path / "chat.jinja").write_text(CHAT_TEMPLATE)
+    (prompt,) = plan(train_file=records, chat_template=tmp_path / "chat.jinja", system_prompt="The").training_set
+    assert prompt.ids == hf_tokenizer(CHAT_TEMPLATE).apply_chat_template(turns, add_generation_prompt=True).input_ids
+
+
+@pytest.mark.parametrize("is_sentencepiece", [False, True])
+def test_a_template_cannot_leave_its_sandbox(plan, tmp_path, is_sentencepiece):
+    (tmp_path / "chat.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
+    tokenizer = save_sentencepiece(tmp_path / "pieces.model") if is_sentencepiece else None
+    with pytest.raises(RotaError, match=r"template fails: .*unsafe"):
+        plan(chat_template=tmp_path / "chat.jinja", tokenizer_path=tokenizer)
+
+
+def test_a_checkpoints_own_code_never_runs(plan, tmp_path):
+    folder = save(tmp_path / "actor", llama(), hf_tokenizer())
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Slow", "own.Fast"]})
+    plan(actor_ckpt_dir=folder)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_each_epoch_sees_every_prompt_once_in_a_new_order(plan):
@@ -168,13 +224,13 @@ def test_the_flags_that_are_offered_undo_every_departure_from_llama_rlhf(plan, t
         "actor_ckpt_dir": save_meta(tmp_path / "actor", llama()),
         "reward_model_ckpt_dir": save_meta(tmp_path / "reward", llama(classifier=True)),
     }
-    _, found, departures = describe_run(plan(**models), Mesh()).partition("departs from llama-rlhf")
+    _, found, departures = describe_run(plan(**models)).partition("departs from llama-rlhf")
     assert found
     words = [word for line in departures.splitlines()[1:] for word in line[line.index("--") :].split()]
     undone = {flag.removeprefix("--"): value for flag, value in zip(words[::2], words[1::2], strict=True)}
     assert {"top_k", "kl_coef", "rollout_size", "reward_pooling", "reward_scaling"} <= undone.keys()
-    assert "departs" not in describe_run(plan(**models, **undone), Mesh())
-    assert "departs" not in describe_run(plan(), Mesh())
+    assert "departs" not in describe_run(plan(**models, **undone))
+    assert "departs" not in describe_run(plan())
 
 
 def test_the_saved_settings_describe_the_same_run(plan, tmp_path, reward_dir):

@@ -121,7 +121,7 @@ def test_a_nan_reward_names_its_row_and_the_same_folder_can_be_used_again(train,
     flags = {"log_dir": tmp_path / "run", "label_file": questions(2), "task": "gsm8k"}
     with pytest.raises(RotaError, match=r"gave nan .* train_file, record 6"):
         train(reward_fn=reward, **flags)
-    assert not (tmp_path / "run" / "actor").exists()
+    assert not list((tmp_path / "run" / "actor").glob("[!.]*"))
     train(**flags)
     assert len((tmp_path / "run" / "evaluations.jsonl").read_text().splitlines()) == 2
 

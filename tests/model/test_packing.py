@@ -2,6 +2,8 @@ import random
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rota.model.attention import PackedAttention
 from rota.model.packing import pack
@@ -19,12 +21,15 @@ def related_sequences(seed):
     return sequences
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_every_sequence_can_be_read_back_once(seed):
-    sequences, seen = related_sequences(seed), []
-    for batch in pack(sequences, 40, 5, CPU):
-        assert len(batch.members) <= 5
-        assert len(batch.tokens) <= 40 or len(batch.members) == 1
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=30), max_size=12), st.integers(1, 80), st.integers(1, 6)
+)
+def test_every_sequence_can_be_read_back_once(sequences, max_tokens, max_sequences):
+    """With three tokens to choose from, common prefixes abound."""
+    seen = []
+    for batch in pack(sequences, max_tokens, max_sequences, CPU):
+        assert len(batch.members) <= max_sequences
+        assert len(batch.tokens) <= max_tokens or len(batch.members) == 1
         for member, places in zip(batch.members, batch.places, strict=True):
             assert batch.tokens[places].tolist() == sequences[member]
             assert batch.positions[places].tolist() == list(range(len(sequences[member])))

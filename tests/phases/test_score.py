@@ -105,7 +105,7 @@ def test_the_grader_wants_a_right_answer_that_ends_in_training_and_in_evaluation
     responses = [Response(prompt, [7, 8], *answer) for prompt, answer in zip(prompts, answers, strict=False)]
     assert torch.stack(score_with_grader("gsm8k", responses, context())).tolist() == [[0, 1], *[[0, 0]] * 3]
 
-    evaluation = grade_answers("gsm8k", prompts, responses)  # the fifth prompt was too long to answer
+    evaluation = grade_answers("gsm8k", prompts, responses, context())  # the fifth prompt was too long to answer
     assert [result["correct"] for result in evaluation.results] == [True, False, False, False, False]
     assert [result["predict"] for result in evaluation.results] == ["14", "14", "15", None, None]
     assert [evaluation.summary[key] for key in ("accuracy", "missing", "cut_off")] == [0.2, 2, 2]

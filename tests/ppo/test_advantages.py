@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from rota.ppo.advantages import explained_variance, generalised_advantages, make_experiences, whiten
 from rota.ppo.records import Sample
@@ -9,11 +11,12 @@ from tests.support.models import assert_close
 t = torch.tensor
 
 
-@pytest.mark.parametrize(("gamma", "gae_lambda"), [(1, 1), (0.9, 0.8), (1, 0), (0, 1), (0.99, 0.95)])
-@pytest.mark.parametrize("length", [1, 2, 17])
-def test_gae_is_the_weighted_mean_of_n_step_returns(gamma, gae_lambda, length):
-    torch.manual_seed(length)
-    rewards, values = torch.randn(length), torch.randn(length)
+@given(
+    st.lists(st.tuples(st.floats(-2, 2), st.floats(-2, 2)), min_size=1, max_size=17), st.floats(0, 1), st.floats(0, 1)
+)
+@example([(1.0, 0.5), (-1.0, 2.0), (0.5, 0.0)], 1, 1)
+def test_gae_is_the_weighted_mean_of_n_step_returns(steps, gamma, gae_lambda):
+    (rewards, values), length = t(steps).T, len(steps)
 
     def n_step(start, n):
         later = values[start + n] if start + n < length else 0

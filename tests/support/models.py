@@ -3,8 +3,9 @@
 import torch
 
 from rota.model.adapter import Adapter
-from rota.model.attention import PackedAttention
+from rota.model.attention import PackedAttention, PlainKernel
 from rota.model.packing import pack
+from rota.model.tiled import TiledKernel
 from rota.parallel.mesh import Mesh
 from rota.phases.context import Budgets, Context
 from rota.runtime.roles import Base, Role
@@ -26,8 +27,13 @@ def load(folder, mesh=None, **options):
 
 
 def context(max_micro_tokens=1024, mesh=None, recompute=False):
+    kernel = TiledKernel if mesh is None or mesh.device == CPU else PlainKernel
     return Context(
-        mesh or Mesh(), Budgets(max_micro_tokens, 10_000, recompute), max_buffer_size=96, longest_sequence=64
+        mesh or Mesh(),
+        Budgets(max_micro_tokens, 10_000, recompute),
+        max_buffer_size=96,
+        longest_sequence=64,
+        kernel=kernel,
     )
 
 

@@ -33,3 +33,26 @@ def assert_same_training(folder, expected_folder, start_folder):
 
 def count_digits(prompts, responses, records):
     return [sum(map(str.isdigit, response)) / 4 for response in responses]
+
+
+def files_of(folder):
+    """Everything in it, but the lock's note of its holder."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".rota-lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def assert_identical_runs(actual, expected):
+    """Bit for bit, but for time and memory."""
+    ours, theirs = files_of(actual), files_of(expected)
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        if name.endswith(".safetensors") or name.startswith(("rollouts", "results", "evaluations")):
+            assert ours[name] == theirs[name], f"{actual}/{name}"
+        elif name.startswith("buffer"):
+            first, second = (torch.load(run / name, weights_only=False) for run in (actual, expected))
+            assert all((first[key] == second[key]).all() for key in second)
+    first, second = (
+        [line | {"seconds": 0, "peak_memory_mb": 0} for line in read_lines(run / "metrics.jsonl")]
+        for run in (actual, expected)
+    )
+    assert first == second

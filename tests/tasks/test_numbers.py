@@ -15,6 +15,7 @@ ANSWERS = {
     "It fell to -5 degrees": "-5",
     "He lost -$1,200.00": "-1200",
     "The result is \u22127": "-7",
+    "\uff12\uff0e\uff15": "2.5",
     "It is .5 of the whole": "0.5",
     "She saves 25%": "25",
     "The area is 40 cm^2": "40",
@@ -104,5 +105,6 @@ def test_no_text_is_slow_to_grade(unit):
 def test_a_wrong_task_or_label_is_an_error():
     with pytest.raises(rota.RotaError, match="Did you mean gsm8k"):
         rota.grade("gsm8", "1", "1")
-    with pytest.raises(rota.RotaError, match="no answer in the label 'B'"):
-        rota.grade("gsm8k", "1", "B")
+    for label in "B", "(3.25)", "3.25-", "3:30", "#DIV/0!":
+        with pytest.raises(rota.RotaError, match="no answer in the label"):
+            rota.grade("gsm8k", "1", label)

@@ -11,8 +11,8 @@ from huggingface_hub import constants
 
 from rota import RotaError
 from rota.weights.hub import locate
-from tests.support.checkpoints import questions, write_lines
-from tests.support.launch import run_python
+from tests.support.checkpoints import hf_tokenizer, llama, questions, save, write_lines
+from tests.support.launch import run_python, succeed
 
 COMMIT = "a" * 40
 LOCATE = """
@@ -78,19 +78,20 @@ def test_downloads_and_each_way_in_which_they_fail(tmp_path):
     assert "Check the name and the network" in unreachable
 
 
-def test_a_run_works_offline_from_the_cache(tmp_path, actor_dir):
+def test_a_run_works_offline_from_the_cache_and_resumes_at_the_revision_that_it_began_with(tmp_path, actor_dir):
     repository = tmp_path / "hub" / "models--org--tiny"
     shutil.copytree(actor_dir, repository / "snapshots" / COMMIT)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
     data = write_lines(tmp_path / "data.jsonl", questions(2))
-    finished = run_python(
-        *("-m", "rota", "train", "org/tiny", "--task=gsm8k", "--max_new_tokens=2"),
-        *("--train_file", data, "--log_dir", tmp_path / "run"),
-        env={"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"},
-    )
-    assert finished.returncode == 0, finished.stderr
-    config = json.loads((tmp_path / "run/actor/epoch-1/adapter_config.json").read_text())
+    command = ["-m", "rota", "train", "org/tiny", "--task=gsm8k", "--max_new_tokens=2"]
+    command += ["--train_file", data, "--log_dir", tmp_path / "run"]
+    offline = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    succeed(*command, env=offline)
+    save(repository / "snapshots" / ("b" * 40), llama(seed=5), hf_tokenizer())
+    (repository / "refs" / "main").write_text("b" * 40)
+    succeed(*command, "--epochs=2", env=offline)
+    config = json.loads((tmp_path / "run/actor/epoch-2/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/tiny", COMMIT)
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import fire
+from pydantic import BaseModel
 
 from rota.config.resolve import refuse_unknown_flags
 from rota.config.train import POSITIONAL_FLAGS, TrainConfig
@@ -12,9 +13,11 @@ from rota.errors import RotaError
 _FLAG = re.compile(r"--|-[a-zA-Z]")
 
 
-def collect_flags(words: Sequence[str], *, by_position: bool) -> dict[str, str | None]:
+def collect_flags(
+    words: Sequence[str], kind: type[BaseModel] = TrainConfig, *, by_position: bool
+) -> dict[str, str | None]:
     """Fire only splits the words: left to itself it would guess their types, and run before it complains."""
-    _refuse_flags_without_values(words)
+    _refuse_flags_without_values(words, kind)
     values: list[str] = []
     flags: dict[str, str] = {}
 
@@ -24,8 +27,8 @@ def collect_flags(words: Sequence[str], *, by_position: bool) -> dict[str, str |
         flags.update(kwargs)
 
     fire.Fire(collect, command=list(words))
-    refuse_unknown_flags(flags)
-    names = list(TrainConfig.model_fields)[:POSITIONAL_FLAGS] if by_position else []
+    refuse_unknown_flags(flags, kind)
+    names = list(kind.model_fields)[:POSITIONAL_FLAGS] if by_position else []
     open_names = [name for name in names if name not in flags]
     if len(values) > len(open_names):
         raise RotaError(f"'{values[len(open_names)]}' belongs to no flag. Quote values that contain spaces.")
@@ -34,11 +37,11 @@ def collect_flags(words: Sequence[str], *, by_position: bool) -> dict[str, str |
     return {name: None if value == "None" else value for name, value in flags.items()}
 
 
-def _refuse_flags_without_values(words: Sequence[str]) -> None:
+def _refuse_flags_without_values(words: Sequence[str], kind: type[BaseModel]) -> None:
     """Fire would read a bare flag as True, and a lone dash as the start of its own options."""
     for word, following in zip(words, [*words[1:], "--"], strict=False):
         if word in ("-", "--"):
             raise RotaError(f"'{word}' is neither a flag nor a value. Remove it.")
         if _FLAG.match(word) and "=" not in word and _FLAG.match(following):
-            refuse_unknown_flags([word.lstrip("-").replace("-", "_")])
+            refuse_unknown_flags([word.lstrip("-").replace("-", "_")], kind)
             raise RotaError(f"{word} needs a value. If the value starts with a dash, write {word}=VALUE.")

@@ -4,13 +4,17 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import BaseModel
+
 from rota.config.train import POSITIONAL_FLAGS, TrainConfig
 
 OVERVIEW = """\
 Rota trains language models with PPO. The actor, critic and reward model take turns on the device.
 
-  rota demo     train a small model on built-in arithmetic questions, in a few minutes
-  rota train    train your model on your prompts
+  rota demo      train a small model on built-in arithmetic questions, in a few minutes
+  rota check     check a run's inputs and estimate its memory, without training
+  rota train     train your model on your prompts, or resume
+  rota evaluate  grade a model's answers to labelled prompts
 
 rota COMMAND --help explains every flag."""
 
@@ -18,7 +22,18 @@ TRAIN_USAGE = """\
 usage: rota train FLAGS | python ppo_train.py FLAGS | torchrun --nproc_per_node N ppo_train.py FLAGS
 
 Train a language model with PPO. A run needs --actor_ckpt_dir, --train_file, --log_dir and one source of
-reward: --task, --reward_fn or --reward_model_ckpt_dir."""
+reward: --task, --reward_fn or --reward_model_ckpt_dir. The same command resumes a run that was stopped."""
+
+CHECK_USAGE = """\
+usage: rota check FLAGS
+
+Check what `rota train` would do with these flags: its inputs, its prompts and its memory. It reads every weight
+once, trains nothing and writes nothing."""
+
+EVALUATE_USAGE = """\
+usage: rota evaluate --ckpt_dir MODEL --task TASK --label_file FILE --log_dir FOLDER [FLAGS]
+
+Grade a model's greedy answers. One of Rota's checkpoints is prompted as in its training, unless flags say otherwise."""
 
 DEMO_USAGE = """\
 usage: rota demo [FLAGS]
@@ -28,17 +43,20 @@ Train a small model with PPO on built-in arithmetic questions. Every flag of `ro
 _SECTIONS = {
     "actor_ckpt_dir": f"Models, data and run length (these {POSITIONAL_FLAGS} are llama-rlhf's, in its order)",
     "rollout_size": "Rollouts",
+    "prompt_key": "Prompts",
     "reward_fn": "Rewards",
     "kl_coef": "PPO",
+    "max_time": "Stopping and resuming",
     "tensor_parallel_size": "Hardware and repeatability",
+    "ckpt_dir": "Model and data",
 }
 
 
-def flag_help(usage: str, defaults: Mapping[str, Any] | None = None) -> str:
+def flag_help(usage: str, kind: type[BaseModel] = TrainConfig, defaults: Mapping[str, Any] | None = None) -> str:
     """`defaults` are those that a command sets in place of `train`'s."""
     defaults = defaults or {}
     lines = [usage]
-    for name, field in TrainConfig.model_fields.items():
+    for name, field in kind.model_fields.items():
         if name in _SECTIONS:
             lines += ["", f"{_SECTIONS[name]}:"]
         text = str(field.description)

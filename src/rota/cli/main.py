@@ -10,26 +10,51 @@ import rota
 from rota.cli import help as help_text
 from rota.cli.arguments import collect_flags
 from rota.config.demo import DEMO_DEFAULTS, demo_config
+from rota.config.evaluate import EvaluateFlags, evaluate_config
+from rota.config.resolve import resolve_config
 from rota.errors import RotaError, did_you_mean
+from rota.stopping import Stopped, StopWatcher
 
 # torchrun ends every rank when one exits, so a pause lets the first rank speak for all that share its error.
 _SECONDS_FOR_FIRST_RANK = 8
 
 
+# Each command checks its flags before it imports torch.
 def _train(words: Sequence[str]) -> None:
-    rota.train(**collect_flags(words, by_position=True))
+    config = resolve_config(collect_flags(words, by_position=True))
+    with StopWatcher(config.max_time, owns_process=True).watching() as watcher:
+        from rota.drivers.sequential import run
+
+        run(config, watcher)
 
 
 def _demo(words: Sequence[str]) -> None:
     config = demo_config(collect_flags(words, by_position=False))
-    from rota.drivers.demo import run_demo
+    with StopWatcher(config.max_time, owns_process=True).watching() as watcher:
+        from rota.drivers.demo import run_demo
 
-    run_demo(config)
+        run_demo(config, watcher)
+
+
+def _check(words: Sequence[str]) -> None:
+    config = resolve_config(collect_flags(words, by_position=True))
+    from rota.drivers.check import check
+
+    check(config)
+
+
+def _evaluate(words: Sequence[str]) -> None:
+    config = evaluate_config(collect_flags(words, EvaluateFlags, by_position=False))
+    from rota.drivers.evaluate import evaluate
+
+    evaluate(config)
 
 
 _COMMANDS = {
     "train": (_train, lambda: help_text.flag_help(help_text.TRAIN_USAGE)),
-    "demo": (_demo, lambda: help_text.flag_help(help_text.DEMO_USAGE, DEMO_DEFAULTS)),
+    "demo": (_demo, lambda: help_text.flag_help(help_text.DEMO_USAGE, defaults=DEMO_DEFAULTS)),
+    "check": (_check, lambda: help_text.flag_help(help_text.CHECK_USAGE)),
+    "evaluate": (_evaluate, lambda: help_text.flag_help(help_text.EVALUATE_USAGE, EvaluateFlags)),
 }
 
 
@@ -44,6 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             time.sleep(_SECONDS_FOR_FIRST_RANK)
         print(f"rota: error: {error}", file=sys.stderr)
         return 2
+    except Stopped as stop:
+        if os.environ.get("RANK", "0") == "0":
+            print(f"rota: {stop}", file=sys.stderr)
+        return stop.cause.value
     except KeyboardInterrupt:
         print("rota: interrupted", file=sys.stderr)
         return 130
@@ -56,7 +85,7 @@ def _dispatch(name: str = "--help", *words: str) -> None:
     elif name == "--version":
         print(f"rota {rota.__version__}")
     elif name not in _COMMANDS:
-        hint = did_you_mean(name, _COMMANDS) or f" The commands are {' and '.join(_COMMANDS)}."
+        hint = did_you_mean(name, _COMMANDS) or f" The commands are {', '.join(_COMMANDS)}."
         raise RotaError(f"There is no command '{name}'.{hint}")
     else:
         run, describe = _COMMANDS[name]

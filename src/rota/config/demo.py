@@ -13,7 +13,7 @@ HELD_OUT_QUESTIONS = 150
 BUILT_IN_TRAINING_SET = f"{TRAINING_QUESTIONS} built-in questions"
 BUILT_IN_HELD_OUT_SET = f"{HELD_OUT_QUESTIONS} other built-in questions"
 BUILT_IN_TEMPLATE = "ChatML without a system turn"
-UNUSED_LOG_DIR = "runs/demo, or the first unused runs/demo-<n>"
+UNUSED_LOG_DIR = "runs/demo, or the first runs/demo-<n> that is unused or unfinished"
 
 DEMO_DEFAULTS: Mapping[str, Any] = {
     "actor_ckpt_dir": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -1,83 +1,33 @@
 """Every flag of `rota train`, with its type, default and help text."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-Records = Sequence[Mapping[str, Any]]
-RewardFunction = Callable[[list[str], list[str], list[dict[str, Any]]], Sequence[float]]
-Pooling = Literal["last", "mean", "dense"]
+from rota.config.values import (
+    ChangeableFlags,
+    Count,
+    Dtype,
+    Integer,
+    LoraRank,
+    Lowercase,
+    NonNegative,
+    Number,
+    PathText,
+    Pooling,
+    Positive,
+    PromptTemplate,
+    RecordSource,
+    RewardSource,
+    RolloutSize,
+    Seconds,
+    Share,
+    Task,
+    Temperature,
+)
 
 # llama-rlhf's flags come first, in its order, and may be given by position.
 POSITIONAL_FLAGS = 20
-
-
-def _path(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
-        raise ValueError("should be a path")
-    return os.path.expanduser(value)  # noqa: PTH111 - Path would rewrite './model' into a hub id
-
-
-def _path_or_records(value: Any) -> str | Records:
-    return list(value) if isinstance(value, list | tuple) else _path(value)
-
-
-def _reward_function(value: Any) -> str | RewardFunction:
-    if callable(value):
-        return value
-    file, _, name = str(value).rpartition(":")
-    if not file or not name.isidentifier():
-        raise ValueError("should look like FILE.py:NAME")
-    return f"{_path(file)}:{name}"
-
-
-def _not_a_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _rollout_size(value: Any) -> int | str:
-    text = str(value).lower()
-    if text != "all" and not (text.isdecimal() and int(text) > 0):
-        raise ValueError("should be a positive whole number, or 'all'")
-    return text if text == "all" else int(text)
-
-
-def _lora_rank(rank: int) -> int:
-    if rank < 1:
-        raise ValueError("should be at least 1: Rota trains LoRA adapters, not all weights")
-    return rank
-
-
-def _temperature(temperature: float) -> float:
-    if temperature <= 0:
-        raise ValueError("should be above 0; for greedy rollouts use --top_k 1")
-    return temperature
-
-
-def _prompt_template(template: str) -> str:
-    if "{instruction}" not in template:
-        raise ValueError("should contain {instruction}")
-    return template
-
-
-def _dtype_name(value: Any) -> Any:
-    name = str(value).lower()
-    return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(name, name)
-
-
-PathText = Annotated[str, PlainValidator(_path)]
-RecordSource = Annotated[str | Records, PlainValidator(_path_or_records)]
-Integer = Annotated[int, BeforeValidator(_not_a_bool)]
-Number = Annotated[float, BeforeValidator(_not_a_bool)]
-Count = Annotated[Integer, Field(ge=1)]
-Positive = Annotated[Number, Field(gt=0)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 def _flag(default: Any, description: str) -> Any:
@@ -115,17 +65,21 @@ class TrainConfig(BaseModel):
     reward_model_config_file: PathText | None = _flag(
         None, "The reward model's params.json or config.json. Default: the one beside the weights."
     )
-    task: Annotated[Literal["gsm8k"], Lowercase] | None = _flag(
-        None, "The grader that compares answers with labels: gsm8k (the final number)."
+    task: Task | None = _flag(
+        None,
+        "The grader that compares answers with labels: gsm8k, svamp or asdiv (the final number), math (the last box), "
+        "mmlu, arc, csqa or agieval (a choice letter), bbh (by the label's kind), or exact (the text).",
     )
-    train_file: RecordSource = _flag(..., "The prompts to train on, as a JSON array or JSON Lines.")
+    train_file: RecordSource = _flag(
+        ..., "The prompts to train on: JSON, JSON Lines, CSV, TSV, Parquet or text, or a folder or glob of those."
+    )
     label_file: RecordSource | None = _flag(
         None, "Held-out prompts, evaluated before training and after each epoch. Default: no evaluation."
     )
-    log_dir: PathText = _flag(..., "The folder for metrics, rollouts and evaluation results.")
-    lora_rank: Annotated[Integer, AfterValidator(_lora_rank)] = _flag(
-        16, "The rank of fresh adapters. A loaded adapter keeps its own."
+    log_dir: PathText = _flag(
+        ..., "The folder for metrics, rollouts, results and saved state. A run that is there resumes."
     )
+    lora_rank: LoraRank = _flag(16, "The rank of fresh adapters. A loaded adapter keeps its own.")
     max_batch_size: Count = _flag(4, "Sequences per optimizer step, over all ranks.")
     max_buffer_size: Count = _flag(96, "Sequences sampled or scored at once, over all ranks.")
     max_seq_len: Annotated[Integer, Field(ge=2)] = _flag(512, "The most tokens in a prompt and its response.")
@@ -138,29 +92,35 @@ class TrainConfig(BaseModel):
         "Default: the one beside the weights, else config/tokenizer.model.",
     )
 
-    rollout_size: Annotated[int | Literal["all"], PlainValidator(_rollout_size)] = _flag(
-        256, "Prompts per round; 'all' makes a round an epoch."
-    )
+    rollout_size: RolloutSize = _flag(256, "Prompts per round; 'all' makes a round an epoch.")
     samples_per_prompt: Count = _flag(1, "Responses sampled for each prompt.")
     max_new_tokens: Count | None = _flag(
         None,
         "The most tokens in a response. Given without --max_seq_len, it lifts that to the model's context. "
         "Default: what --max_seq_len leaves.",
     )
-    temperature: Annotated[Number, AfterValidator(_temperature)] = _flag(
-        1.0, "The temperature of rollouts. Evaluation is greedy."
-    )
+    temperature: Temperature = _flag(1.0, "The temperature of rollouts. Evaluation is greedy.")
     top_k: Annotated[Integer, Field(ge=0)] = _flag(0, "Sample from the k likeliest tokens; 0 is off.")
     top_p: Annotated[Number, Field(gt=0, le=1)] = _flag(
         1.0, "Sample from the likeliest tokens that make up this probability; 1 is off."
     )
+
+    prompt_key: str | None = _flag(
+        None,
+        "The field that holds the prompt; dots reach into objects. "
+        "Default: instruction, prompt, question, problem or messages.",
+    )
+    label_key: str | None = _flag(
+        None,
+        "The field that holds the label. Default: label, answer, answerKey, reward_model.ground_truth or solution.",
+    )
     chat_template: PathText = _flag("auto", "auto (the tokenizer's template, if it has one), none, or a Jinja file.")
     system_prompt: str | None = _flag(None, "A system turn before each prompt. It needs a chat template.")
-    prompt_template: Annotated[str, AfterValidator(_prompt_template)] | None = _flag(
+    prompt_template: PromptTemplate | None = _flag(
         None, "Text around each instruction, as in '{instruction} Put the answer in \\boxed{}.'"
     )
 
-    reward_fn: Annotated[str | RewardFunction, PlainValidator(_reward_function)] | None = _flag(
+    reward_fn: RewardSource | None = _flag(
         None, "FILE.py:NAME, where NAME(prompts, responses, records) returns one number per response."
     )
     reward_pooling: Annotated[Pooling, Lowercase] | None = _flag(
@@ -186,6 +146,14 @@ class TrainConfig(BaseModel):
     )
     lora_alpha: Positive | None = _flag(None, "Fresh adapters are scaled by alpha / rank. Default: the rank.")
 
+    max_time: Seconds | None = _flag(
+        None, "Stop after this long, ready to resume: seconds, or as in 90m, 1h30m or 1:30:00. Default: no limit."
+    )
+    keep_last: Count | None = _flag(None, "Keep only this many of the run's newest epoch-<k> folders. Default: all.")
+    allow_changes: ChangeableFlags | None = _flag(
+        None, "Settings that may differ from those of the run that is resumed, as in lr,kl_coef. Default: none."
+    )
+
     tensor_parallel_size: Count | None = _flag(
         None,
         "Ranks that split one model between them; the rest is data parallel. "
@@ -194,7 +162,7 @@ class TrainConfig(BaseModel):
     device: Annotated[str, Lowercase, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = _flag(
         "auto", "auto (a GPU if there is one), cpu, cuda, or cuda:N."
     )
-    dtype: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)] = _flag(
+    dtype: Dtype = _flag(
         "auto", "The frozen weights' type: auto (bf16 or else fp16 on a GPU, fp32 on a CPU), fp32, bf16, fp16."
     )
     max_micro_tokens: Count | None = _flag(

@@ -1,17 +1,20 @@
 """Records as the actor sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rota.config.text import read_text
 from rota.config.train import TrainConfig
+from rota.data.conversations import Turns
 from rota.data.records import Record
 from rota.data.tokenizers import Tokenizer
 from rota.errors import RotaError
 
+_ENCODED_AT_ONCE = 512
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     index: int  # the record's place in its file
     record: Record
@@ -38,15 +41,27 @@ class PromptFormat:
         # Not str.format: templates hold other braces, as in \boxed{}.
         return (self.prompt_template or "{instruction}").replace("{instruction}", instruction)
 
-    def messages(self, instruction: str) -> list[dict[str, str]]:
-        system = [] if self.system_prompt is None else [{"role": "system", "content": self.system_prompt}]
-        return [*system, {"role": "user", "content": self.text(instruction)}]
+    def messages(self, instruction: str, history: Turns = ()) -> list[Mapping[str, str]]:
+        """A conversation that has a system turn of its own keeps it."""
+        needs_system = self.system_prompt is not None and not (history and history[0]["role"] == "system")
+        system = [{"role": "system", "content": str(self.system_prompt)}] if needs_system else []
+        return [*system, *history, {"role": "user", "content": self.text(instruction)}]
 
-    def encode(self, instruction: str) -> list[int]:
+    def plain(self, instruction: str, history: Turns = ()) -> str:
+        """For a reward model that has no chat template, a conversation's turns are paragraphs."""
+        return "\n\n".join([*(turn["content"] for turn in history), self.text(instruction)])
+
+    def render(self, instruction: str, history: Turns = ()) -> str:
         if self.chat_template is None:
-            return self.tokenizer.encode(self.text(instruction))
-        messages = self.messages(instruction)
-        return self.tokenizer.encode_chat(messages, self.chat_template, add_generation_prompt=True)
+            return self.plain(instruction, history)
+        messages = self.messages(instruction, history)
+        return self.tokenizer.render_chat(messages, self.chat_template, add_generation_prompt=True)
+
+    def encode(self, instruction: str, history: Turns = ()) -> list[int]:
+        return self.encode_rendered([self.render(instruction, history)])[0]
+
+    def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer.encode_all(texts, from_template=self.chat_template is not None)
 
 
 def choose_format(config: TrainConfig, tokenizer: Tokenizer) -> PromptFormat:
@@ -72,10 +87,26 @@ def choose_format(config: TrainConfig, tokenizer: Tokenizer) -> PromptFormat:
 def encode_prompts(
     records: Sequence[Record], prompt_format: PromptFormat, max_seq_len: int, max_new_tokens: int | None
 ) -> list[Prompt]:
-    prompts = []
-    for index, record in enumerate(records):
-        ids = prompt_format.encode(record.instruction)
-        if not ids:
-            raise RotaError(f"{record.where}: the prompt comes to no tokens. Check the tokenizer and template.")
-        prompts.append(Prompt(index, record, ids, min(max_seq_len - len(ids), max_new_tokens or max_seq_len)))
+    prompts: list[Prompt] = []
+    shared: dict[int, int] = {}  # one object for each id: a million prompts would otherwise take gigabytes
+    for start in range(0, len(records), _ENCODED_AT_ONCE):
+        batch = records[start : start + _ENCODED_AT_ONCE]
+        encoded = prompt_format.encode_rendered([_render(record, prompt_format) for record in batch])
+        for record, ids in zip(batch, encoded, strict=True):
+            if not ids:
+                raise RotaError(f"{record.where}: the prompt comes to no tokens. Check the tokenizer and template.")
+            room = min(max_seq_len - len(ids), max_new_tokens or max_seq_len)
+            prompts.append(Prompt(len(prompts), record, list(map(shared.setdefault, ids, ids)), room))
     return prompts
+
+
+def _render(record: Record, prompt_format: PromptFormat) -> str:
+    if record.history and prompt_format.chat_template is None:
+        raise RotaError(
+            f"{record.where}: a conversation of several turns needs a chat template, and this run has none. "
+            "Give --chat_template FILE."
+        )
+    try:
+        return prompt_format.render(record.instruction, record.history)
+    except RotaError as error:
+        raise RotaError(f"{record.where}: {error}") from None

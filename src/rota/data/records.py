@@ -1,102 +1,115 @@
-"""Prompt files: a JSON array or JSON Lines."""
+"""From the records of any file to prompts and labels."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
-from rota.config.text import read_text
-from rota.config.train import Records
-from rota.errors import RotaError
+from rota.boxes import boxes
+from rota.config.values import Records
+from rota.data.conversations import Turns, read_conversation
+from rota.data.fields import Keys, find
+from rota.data.formats.limits import check_limits
+from rota.data.sources import find_files, read_file
+from rota.errors import RotaError, did_you_mean, first_few
 
-_INSTRUCTION_KEYS = ("instruction", "prompt", "question", "problem")
-_LABEL_KEYS = ("label", "answer")
-_SPACE = re.compile(r"\s*")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Record:
     instruction: str
     label: str | None
     fields: Mapping[str, Any]  # the record as the user wrote it
     where: str  # the file and line, for messages
+    history: Turns = ()  # the chat turns before the instruction
 
 
-def read_records(source: str | Records, flag: str) -> list[Record]:
-    """`source` is a file's path, or the records themselves; `flag` names it in messages."""
-    if isinstance(source, str):
-        located = ((value, f"{source}, line {line}") for value, line in _json_values(Path(source)))
-    else:
-        located = ((value, f"{flag}, record {number}") for number, value in enumerate(source, 1))
-    records = [_record(value, where) for value, where in located]
+def read_records(
+    source: str | Records, flag: str, keys: Keys | None = None, warn: Callable[[str], object] = str
+) -> list[Record]:
+    """`source` is a file, a folder, a glob, or the records themselves; `flag` names it in messages."""
+    keys = keys or Keys()
+    records = [_record(fields, where, keys) for fields, where in _located(source, flag, keys, warn)]
     if not records:
         raise RotaError(f"--{flag} {source} holds no records.")
     return records
 
 
-def _json_values(path: Path) -> Iterator[tuple[Any, int]]:
-    """Each record with the line that it starts on, which `json.load` would not tell."""
-    text, decoder = read_text(path), json.JSONDecoder()
-
-    def skip_space(position: int) -> int:
-        space = _SPACE.match(text, position)
-        assert space
-        return space.end()
-
-    position = skip_space(0)
-    in_array = text.startswith("[", position)
-    position = skip_space(position + in_array)
-    line, counted = 1, 0
-    try:
-        while not text.startswith("]", position) if in_array else position < len(text):
-            line, counted = line + text.count("\n", counted, position), position
-            value, end = decoder.raw_decode(text, position)
-            yield value, line
-            position = skip_space(end)
-            if in_array and text.startswith(",", position):
-                position = skip_space(position + 1)
-            elif in_array and not text.startswith("]", position):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
-        if in_array and skip_space(position + 1) < len(text):
-            raise json.JSONDecodeError("Text follows the array", text, skip_space(position + 1))
-    except json.JSONDecodeError as error:
-        start = f" in the record that starts on line {line}" if line != error.lineno else ""
-        raise RotaError(
-            f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}){start}. "
-            "Rota reads a JSON array or JSON Lines."
-        ) from None
+def _located(source: str | Records, flag: str, keys: Keys, warn: Callable[[str], object]) -> Iterator[tuple[Any, str]]:
+    if isinstance(source, str):
+        for path in find_files(source, warn):
+            yield from read_file(path, keys, warn)
+    else:
+        yield from ((fields, f"{flag}, record {number}") for number, fields in enumerate(source, 1))
 
 
-def _record(fields: Any, where: str) -> Record:
+def _record(fields: Any, where: str, keys: Keys) -> Record:
+    check_limits(fields, where)
     if not isinstance(fields, Mapping):
         raise RotaError(f'{where}: a record should be an object such as {{"instruction": "..."}}.')
-    key = _first_present(fields, _INSTRUCTION_KEYS)
-    if key is None:
+    key, history, instruction = _prompt(fields, where, keys)
+    label = _label(fields, keys)
+    if key == "instruction" and not keys.prompt_key:
+        instruction = "\n\n".join([instruction, *map(str, find(fields, ["input"]).values())])  # Alpaca's form
+    elif key == "question" and not keys.prompt_key:
+        instruction, label = _whole_question(instruction, label, fields, where)
+    if _SURROGATE.search(instruction) or any(_SURROGATE.search(turn["content"]) for turn in history):
+        raise RotaError(f"{where}: '{key}' holds half of a surrogate pair, which is not text.")
+    return Record(instruction, label, fields, where, history)
+
+
+def _prompt(fields: Mapping[str, Any], where: str, keys: Keys) -> tuple[str, Turns, str]:
+    found = keys.find_prompts(fields)
+    if not found:
+        names = [str(name) for name in fields]
         raise RotaError(
-            f"{where}: the record has no prompt. Name that field {' or '.join(_INSTRUCTION_KEYS)}; "
-            f"it has {', '.join(map(str, fields)) or 'no fields'}."
+            f"{where}: the record has no prompt. It should be text that is not empty, under "
+            f"{' or '.join(keys.prompts)}; it has {first_few(names, limit=12) or 'no fields'}."
+            f"{did_you_mean(keys.prompt_key, names) if keys.prompt_key else ' --prompt_key names another field.'}"
         )
-    instruction = fields[key]
-    if not isinstance(instruction, str) or not instruction.strip():
-        raise RotaError(f"{where}: '{key}' should be text that is not empty, but is {instruction!r:.60}.")
-    if key == "instruction" and isinstance(fields.get("input"), str) and fields["input"].strip():
-        instruction = f"{instruction}\n\n{fields['input']}"  # Alpaca's form
-    try:
-        instruction.encode()
-    except UnicodeEncodeError:
-        raise RotaError(f"{where}: '{key}' holds half of a surrogate pair, which is not text.") from None
-    return Record(instruction, _label(fields), fields, where)
+    if "instruction" in found:  # llama-rlhf reads it, whatever else there is
+        found = {"instruction": found["instruction"]}
+    (key, prompt), *others = (
+        (key, ((), value) if isinstance(value, str) and key != "messages" else read_conversation(value, where))
+        for key, value in found.items()
+    )
+    if rival := next((name for name, other in others if other != prompt), None):
+        raise RotaError(f"{where}: '{key}' and '{rival}' hold different prompts. Choose one with --prompt_key.")
+    return key, *prompt
 
 
-def _label(fields: Mapping[str, Any]) -> str | None:
-    key = _first_present(fields, _LABEL_KEYS)
-    if key is None:
-        return None
-    # GSM8K's answers are worked solutions that end in "#### 18".
-    return str(fields[key]).rpartition("####")[2].strip() or None
+def _label(fields: Mapping[str, Any], keys: Keys) -> str | None:
+    for key, label in find(fields, keys.labels).items():
+        if isinstance(label, list | tuple) and len(label) == 1:
+            label = label[0]
+        text = json.dumps(label, ensure_ascii=False, default=str) if isinstance(label, list | dict) else str(label)
+        if key == "solution" and (found := boxes(text)):
+            return found[-1].content or None
+        # GSM8K's answers are worked solutions that end in "#### 18".
+        return text.rpartition("####")[2].strip() or None
+    return None
 
 
-def _first_present(fields: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
-    return next((key for key in keys if fields.get(key) is not None), None)
+def _whole_question(question: str, label: str | None, fields: Mapping[str, Any], where: str) -> tuple[str, str | None]:
+    """Benchmarks keep a question's passage and its choices apart from it. The label then becomes a letter."""
+    lines = [*map(str, find(fields, ["passage", "body"]).values()), question]
+    for choices in find(fields, ["choices", "options"]).values():
+        if isinstance(choices, str):
+            lines.append(choices)
+            continue
+        if isinstance(choices, Mapping) and "text" in choices:  # ARC's and CSQA's
+            names, texts = choices.get("label") or [], choices["text"]
+        elif isinstance(choices, Mapping):
+            names, texts = list(choices), list(choices.values())
+        else:  # MMLU's answer is a place in the list, from 0
+            names, texts = range(len(ascii_uppercase) if type(fields.get("answer")) is int else 0), choices
+        if not isinstance(texts, list) or len(texts) > len(ascii_uppercase):
+            raise RotaError(f"{where}: the choices should be a list of at most 26, but are {choices!r:.60}.")
+        letters = ascii_uppercase[: len(texts)]
+        for letter, text in zip(letters, map(str, texts), strict=True):
+            lines.append(text if text.startswith((f"({letter})", f"{letter}. ", f"{letter})")) else f"{letter}. {text}")
+        label = dict(zip(map(str, names), letters, strict=False)).get(str(label), label)
+    return "\n".join(lines), label

@@ -1,9 +1,11 @@
 """SentencePiece and Hugging Face tokenizers behind one interface."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from datetime import date
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,6 +32,7 @@ class Tokenizer(ABC):
     size: int  # without tokens that were added after the model was trained
     eos_id: int | None
     chat_template: str | None
+    today: date  # what a template takes the date to be
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -51,14 +54,25 @@ class Tokenizer(ABC):
     def vocabulary(self) -> Mapping[str, int]: ...
 
     @abstractmethod
-    def _render(self, messages: Messages, template: str, add_generation_prompt: bool) -> list[int]: ...
+    def encode_all(self, texts: Sequence[str], *, from_template: bool) -> list[list[int]]:
+        """A template writes all special tokens itself; adding more would double the BOS."""
 
-    def encode_chat(self, messages: Messages, template: str, *, add_generation_prompt: bool) -> list[int]:
-        """The template writes all special tokens itself; adding more would double the BOS."""
+    @abstractmethod
+    def spell(self, ids: Sequence[int]) -> str:
+        """With the special tokens, which `decode` leaves out."""
+
+    @abstractmethod
+    def _render(self, messages: Messages, template: str, **variables: Any) -> str: ...
+
+    def render_chat(self, messages: Messages, template: str, *, add_generation_prompt: bool) -> str:
         try:
-            return self._render(messages, template, add_generation_prompt)
+            return self._render(messages, _on_day(template, self.today), add_generation_prompt=add_generation_prompt)
         except Exception as error:  # a template is a program, and can fail in any way
             raise RotaError(f"The chat template fails: {error}.") from None
+
+    def encode_chat(self, messages: Messages, template: str, *, add_generation_prompt: bool) -> list[int]:
+        text = self.render_chat(messages, template, add_generation_prompt=add_generation_prompt)
+        return self.encode_all([text], from_template=True)[0]
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether an id means the same to both. One may have more, such as a padding token."""
@@ -101,10 +115,17 @@ class SentencePieceTokenizer(Tokenizer):
     def vocabulary(self) -> Mapping[str, int]:
         return {self._pieces.id_to_piece(id_): id_ for id_ in range(self.size)}
 
-    def _render(self, messages: Messages, template: str, add_generation_prompt: bool) -> list[int]:
-        text = _TEMPLATES.get_template(template).render(
-            messages=messages, add_generation_prompt=add_generation_prompt, **self._special
-        )
+    def encode_all(self, texts: Sequence[str], *, from_template: bool) -> list[list[int]]:
+        return [self._encode_special(text) if from_template else self.encode(text) for text in texts]
+
+    def spell(self, ids: Sequence[int]) -> str:
+        pieces = (self._pieces.id_to_piece(id_) if id_ < self.size else f"<{id_}>" for id_ in ids)
+        return "".join(pieces).replace("\u2581", " ").replace("<0x0A>", "\n")
+
+    def _render(self, messages: Messages, template: str, **variables: Any) -> str:
+        return _TEMPLATES.get_template(template).render(messages=messages, **variables, **self._special)
+
+    def _encode_special(self, text: str) -> list[int]:
         # SentencePiece would spell "<s>" out in ordinary pieces.
         special = self._special.values()
         parts = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
@@ -140,25 +161,38 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def save(self, folder: Path, chat_template: str | None) -> None:
         self._inner.chat_template = chat_template  # rendering always names its template, so this is safe
-        self._inner.save_pretrained(folder)
+        try:
+            self._inner.save_pretrained(folder)
+        except Exception as error:  # the tokenizers library raises a bare one for a full disk
+            raise OSError(str(error)) from error
 
     @cached_property
     def vocabulary(self) -> Mapping[str, int]:
         return self._inner.get_vocab()
 
-    def _render(self, messages: Messages, template: str, add_generation_prompt: bool) -> list[int]:
-        text = self._inner.apply_chat_template(
-            list(messages), chat_template=template, add_generation_prompt=add_generation_prompt, tokenize=False
-        )
-        return self.encode_bare(text)
+    def encode_all(self, texts: Sequence[str], *, from_template: bool) -> list[list[int]]:
+        options = {"add_special_tokens": not from_template, "return_attention_mask": False, "verbose": False}
+        return self._inner(list(texts), **options).input_ids
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._inner.decode(list(ids))
+
+    def _render(self, messages: Messages, template: str, **variables: Any) -> str:
+        return self._inner.apply_chat_template(list(messages), chat_template=template, tokenize=False, **variables)
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (*_HUGGING_FACE_FILES, _SENTENCEPIECE_FILE))
 
 
-def load_tokenizer(path: Path) -> Tokenizer:
+def load_tokenizer(path: Path, today: date | None = None) -> Tokenizer:
     """`path` is a SentencePiece file, a Hugging Face tokenizer's file, or a folder with either."""
+    tokenizer = _load(path)
+    tokenizer.today = today or date.today()
+    return tokenizer
+
+
+def _load(path: Path) -> Tokenizer:
     if path.is_file():
         is_hugging_face = path.name in _HUGGING_FACE_FILES
         return HuggingFaceTokenizer(path.parent) if is_hugging_face else SentencePieceTokenizer(path)
@@ -168,6 +202,16 @@ def load_tokenizer(path: Path) -> Tokenizer:
         template = read_text(path / _TEMPLATE_FILE) if (path / _TEMPLATE_FILE).is_file() else None
         return SentencePieceTokenizer(path / _SENTENCEPIECE_FILE, template)
     raise RotaError(f"{path} holds no tokenizer.json or {_SENTENCEPIECE_FILE}. Check --tokenizer_path.")
+
+
+@cache
+def _on_day(template: str, today: date) -> str:
+    """With a `strftime_now` of its own in front: transformers passes no function into a template."""
+    if "strftime_now" not in template:
+        return template
+    directives = sorted(set(re.findall("%-?[a-zA-Z]", template)))
+    filters = "".join(f" | replace('{name}', {json.dumps(today.strftime(name))})" for name in directives)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{template}"
 
 
 def _raise_from_template(message: str) -> NoReturn:

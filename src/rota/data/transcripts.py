@@ -15,31 +15,35 @@ class Transcript:
 
 def token_transcript(form: PromptFormat, response: Response) -> Transcript:
     """The actor's own response tokens, for a model with its vocabulary: one score for each action."""
-    return Transcript([*form.encode(response.prompt.record.instruction), *response.ids], len(response.ids))
+    return Transcript([*_prompt_ids(form, response), *response.ids], len(response.ids))
 
 
 def verifier_transcript(form: PromptFormat, response: Response) -> Transcript:
     """llama-rlhf's form: the response is tokenised apart from the prompt, and ends in EOS."""
-    prompt, eos_id = form.encode(response.prompt.record.instruction), form.tokenizer.eos_id
+    prompt, eos_id = _prompt_ids(form, response), form.tokenizer.eos_id
     closing = [eos_id] if response.finished and eos_id is not None else []
     return _transcript([*prompt, *form.tokenizer.encode_bare(response.text), *closing], len(prompt))
 
 
 def classifier_transcript(form: PromptFormat, actors: Tokenizer, pad_id: int | None, response: Response) -> Transcript:
     """Hugging Face's form: the whole conversation in the model's template, or else the text and EOS."""
-    tokenizer, instruction = form.tokenizer, response.prompt.record.instruction
+    tokenizer, record = form.tokenizer, response.prompt.record
     if form.chat_template is None:
-        ids = tokenizer.encode(form.text(instruction) + _continuation(actors, response))
+        ids = tokenizer.encode(form.plain(record.instruction, record.history) + _continuation(actors, response))
         if tokenizer.eos_id is not None and ids[-1] != tokenizer.eos_id:
             ids.append(tokenizer.eos_id)
     else:
-        messages = [*form.messages(instruction), {"role": "assistant", "content": response.text}]
+        messages = [*form.messages(record.instruction, record.history), {"role": "assistant", "content": response.text}]
         ids = tokenizer.encode_chat(messages, form.chat_template, add_generation_prompt=False)
     # transformers reads the score at the last token that is not padding, even where padding is the EOS.
     while len(ids) > 1 and ids[-1] == pad_id:
         ids.pop()
-    in_common = takewhile(lambda pair: pair[0] == pair[1], zip(form.encode(instruction), ids, strict=False))
+    in_common = takewhile(lambda pair: pair[0] == pair[1], zip(_prompt_ids(form, response), ids, strict=False))
     return _transcript(ids, len(list(in_common)))
+
+
+def _prompt_ids(form: PromptFormat, response: Response) -> list[int]:
+    return form.encode(response.prompt.record.instruction, response.prompt.record.history)
 
 
 def _continuation(actors: Tokenizer, response: Response) -> str:

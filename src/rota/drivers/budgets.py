@@ -1,6 +1,8 @@
 """Choosing, once, how much work goes through the device at a time, and by which kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
@@ -9,52 +11,81 @@ from rota.drivers.plan import Plan
 from rota.errors import RotaError
 from rota.model.attention import Kernel, PlainKernel, kernel_fault
 from rota.model.flash import FlashKernel
-from rota.model.memory import WORKSPACE, Footprint, footprint
+from rota.model.memory import Footprint, footprint, workspace
+from rota.model.tiled import TiledKernel
 from rota.parallel.device import DTYPES
 from rota.parallel.mesh import Mesh
 from rota.phases.context import Budgets, Context
 from rota.report.console import warn
+from rota.weights.checkpoint import Checkpoint
 
-# A CPU's products are at full speed from a few hundred rows up, so more would only cost memory.
-_CPU_MICRO_TOKENS, _CPU_CACHE_TOKENS = 512, 12288
+# A CPU's products are at full speed by then, so more would only cost memory.
+_CPU_MICRO_TOKENS, _CPU_CACHE_TOKENS = 864, 12288
 _MOST_MICRO_TOKENS = 16384
 _LEAST_MICRO_TOKENS = 1024  # that keep a GPU busy
 _USABLE = 0.85  # of what the weights leave: the rest is for fragmentation and libraries
 
 
-def make_context(plan: Plan, mesh: Mesh) -> Context:
-    config = plan.config
-    if mesh.device.type == "cpu":
-        budgets = Budgets(
+@dataclass(frozen=True)
+class Workload:
+    """All that the budgets depend on, beside the device."""
+
+    config: TrainConfig
+    trained: Sequence[Checkpoint]
+    frozen: Sequence[Checkpoint]  # the actor is the first of the two lists together
+    dtype: str
+    longest_sequence: int
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        actor, critic, *others = plan.cast.checkpoints.values()
+        return cls(plan.config, [actor, critic], others, plan.dtype, plan.longest_sequence)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [*self.trained, *self.frozen]
+
+    def footprints(self, tensor_size: int) -> list[Footprint]:
+        def of(checkpoint: Checkpoint, fresh_rank: int) -> Footprint:
+            rank = max((lora.rank for lora in checkpoint.adapter.loras.values()), default=fresh_rank)
+            return footprint(checkpoint.base.spec, rank, DTYPES[self.dtype].itemsize, tensor_size)
+
+        trained = [of(checkpoint, self.config.lora_rank) for checkpoint in self.trained]
+        return trained + [of(checkpoint, 0).without_training() for checkpoint in self.frozen]
+
+    def budgets(self, tensor_size: int, free_on_gpu: int | None) -> Budgets:
+        config = self.config
+        if free_on_gpu is not None:
+            return fit_budgets(config, self.footprints(tensor_size), free_on_gpu, self.longest_sequence)
+        return Budgets(
             config.max_micro_tokens or _CPU_MICRO_TOKENS,
             config.max_cache_tokens or _CPU_CACHE_TOKENS,
             recompute=config.recompute == "on",
         )
-        return Context(mesh, budgets, config.max_buffer_size, plan.longest_sequence, warn=warn)
-    footprints = [
-        footprint(
-            checkpoint.base.spec,
-            max((lora.rank for lora in checkpoint.adapter.loras.values()), default=config.lora_rank),
-            DTYPES[plan.dtype].itemsize,
-            mesh.tensor.size,
-        )
-        for checkpoint in plan.cast.checkpoints.values()
-    ]
-    footprints[2:] = [reward_model.without_training() for reward_model in footprints[2:]]
-    free = min(mesh.gather(torch.cuda.mem_get_info(mesh.device)[0]))
-    budgets = fit_budgets(config, footprints, free, plan.longest_sequence)
+
+
+def make_context(load: Workload, mesh: Mesh) -> Context:
+    sizes = load.config.max_buffer_size, load.longest_sequence
+    if mesh.device.type == "cpu":
+        return Context(mesh, load.budgets(mesh.tensor.size, None), *sizes, _choose_kernel(load, mesh), warn=warn)
+    budgets = load.budgets(mesh.tensor.size, min(mesh.gather(torch.cuda.mem_get_info(mesh.device)[0])))
     # A graph that holds collectives needs more care than it has had.
-    cuda_graphs = config.cuda_graphs and mesh.tensor.size == 1
-    return Context(
-        mesh, budgets, config.max_buffer_size, plan.longest_sequence, _choose_kernel(plan, mesh), cuda_graphs, warn
-    )
+    cuda_graphs = load.config.cuda_graphs and mesh.tensor.size == 1
+    return Context(mesh, budgets, *sizes, _choose_kernel(load, mesh), cuda_graphs, warn)
+
+
+def keep_budgets(budgets: Budgets, saved: Mapping[str, Any], config: TrainConfig) -> None:
+    """Those of the run that is resumed, since others would change its rounding. Flags still win."""
+    budgets.max_micro_tokens = config.max_micro_tokens or saved["max_micro_tokens"]
+    budgets.max_cache_tokens = config.max_cache_tokens or saved["max_cache_tokens"]
+    budgets.recompute = (saved["recompute"] if config.recompute == "auto" else config.recompute) == "on"
 
 
 def fit_budgets(config: TrainConfig, roles: Sequence[Footprint], free: int, longest: int) -> Budgets:
     """`roles` starts with the actor. What the flags give is kept."""
-    spare = [_USABLE * (free - role.weights - role.training_state - WORKSPACE) for role in roles]
+    spare = [_USABLE * (free - role.weights - role.training_state - workspace("cuda")) for role in roles]
     if min(spare) <= 0:
-        needed = max(role.weights + role.training_state + WORKSPACE for role in roles)
+        needed = max(role.weights + role.training_state + workspace("cuda") for role in roles)
         raise RotaError(
             f"A model and its optimizer need {needed / 2**30:.1f} GB, but the GPU has {free / 2**30:.1f} GB free. "
             "Split the model over more GPUs with --tensor_parallel_size, or use a smaller one."
@@ -70,12 +101,13 @@ def fit_budgets(config: TrainConfig, roles: Sequence[Footprint], free: int, long
     )
 
 
-def _choose_kernel(plan: Plan, mesh: Mesh) -> Kernel:
-    if plan.dtype == "fp32":
+def _choose_kernel(load: Workload, mesh: Mesh) -> Kernel:
+    if mesh.device.type != "cpu" and load.dtype == "fp32":
         return PlainKernel
-    specs = {checkpoint.base.spec for checkpoint in plan.cast.checkpoints.values()}
-    faults = [kernel_fault(FlashKernel, spec, DTYPES[plan.dtype], mesh.device) for spec in specs]
+    fast: Kernel = TiledKernel if mesh.device.type == "cpu" else FlashKernel
+    specs = {checkpoint.base.spec for checkpoint in load.checkpoints}
+    faults = [kernel_fault(fast, spec, DTYPES[load.dtype], mesh.device) for spec in specs]
     if fault := next((fault for found in mesh.gather(faults) for fault in found if fault), None):
-        warn(f"Flash attention failed its check ({fault}), so attention runs on the plain, slower kernel.")
+        warn(f"The fast attention kernel failed its check ({fault}), so the plain one runs.")
         return PlainKernel
-    return FlashKernel
+    return fast

@@ -1,7 +1,8 @@
 """Which checkpoint plays which role, and whether they can work together."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from rota.model.layout import body_size
 from rota.phases.score import RewardReading
 from rota.report.console import warn
 from rota.weights.checkpoint import Checkpoint, open_checkpoint
-from rota.weights.hub import locate
+from rota.weights.hub import Locator
 
 _DEFAULT_TOKENIZER = Path("config/tokenizer.model")
 
@@ -25,6 +26,7 @@ _DEFAULT_TOKENIZER = Path("config/tokenizer.model")
 class RewardModel:
     checkpoint: Checkpoint
     reading: RewardReading
+    tokenizer: Tokenizer
     shares_tokenizer: bool
 
 
@@ -41,42 +43,62 @@ class Cast:
         return {"actor": self.actor, "critic": self.critic, **reward}
 
 
-def choose_cast(config: TrainConfig) -> Cast:
-    actor = _open("actor", config.actor_ckpt_dir, config.actor_config_file)
-    is_classifier = actor.adapter.head is not None and not actor.base.is_meta  # a tied one still has an output
-    if is_classifier or not actor.base.has_output:
-        raise RotaError(
-            f"--actor_ckpt_dir {config.actor_ckpt_dir} lacks the output weights (lm_head or output), or has a "
-            "score head in their place. Give a language model, not a critic or reward model."
-        )
-    tokenizer = _actor_tokenizer(config, actor)
-    reward_model = _reward_model(config, actor, tokenizer)
-    critic = _critic(config, actor, tokenizer, reward_model)
+@dataclass(frozen=True)
+class Pins:
+    """What the world could change between two starts of one run."""
+
+    locator: Locator = field(default_factory=Locator)
+    today: date = field(default_factory=date.today)
+
+
+def choose_cast(config: TrainConfig, pins: Pins) -> Cast:
+    actor = open_policy("actor_ckpt_dir", config, pins)
+    tokenizer = policy_tokenizer(config, actor, pins)
+    reward_model = _reward_model(config, actor, tokenizer, pins)
+    critic = _critic(config, actor, tokenizer, reward_model, pins)
     _refuse_contradicting_flags(config, "actor", actor)
     if config.critic_ckpt_dir:
         _refuse_contradicting_flags(config, "critic", critic)
     return Cast(tokenizer, actor, critic, reward_model)
 
 
-def _open(role: str, name: str, config_file: str | None) -> Checkpoint:
+def open_policy(flag: str, config: TrainConfig, pins: Pins) -> Checkpoint:
+    actor = _open(flag, config.actor_ckpt_dir, config.actor_config_file, pins)
+    is_classifier = actor.adapter.head is not None and not actor.base.is_meta  # a tied one still has an output
+    if is_classifier or not actor.base.has_output:
+        raise RotaError(
+            f"--{flag} {config.actor_ckpt_dir} lacks the output weights (lm_head or output), or has a "
+            "score head in their place. Give a language model, not a critic or reward model."
+        )
+    return actor
+
+
+def _open(flag: str, name: str, config_file: str | None, pins: Pins) -> Checkpoint:
     try:
-        return open_checkpoint(name, config_file)
+        return open_checkpoint(name, config_file, pins.locator)
     except RotaError as error:
-        raise RotaError(f"--{role}_ckpt_dir: {error}") from error.__cause__
+        raise RotaError(f"--{flag}: {error}") from error.__cause__
 
 
-def _actor_tokenizer(config: TrainConfig, actor: Checkpoint) -> Tokenizer:
+def policy_tokenizer(config: TrainConfig, actor: Checkpoint, pins: Pins) -> Tokenizer:
     if name := config.tokenizer_path:
         if not Path(name).exists() and Path(name).suffix in (".model", ".json"):
             raise RotaError(f"--tokenizer_path {name} does not exist.")
-        path = Path(name) if Path(name).exists() else locate(name, with_weights=False).folder
+        path = Path(name) if Path(name).exists() else pins.locator.locate(name, with_weights=False).folder
     else:
         path = _folder_with_tokenizer(actor) or _DEFAULT_TOKENIZER
         if not path.exists():
             raise RotaError(f"There is no tokenizer in {config.actor_ckpt_dir} or at {path}. Give --tokenizer_path.")
-    tokenizer = load_tokenizer(path)
+    tokenizer = load_tokenizer(path, pins.today)
     _check_size(tokenizer, "actor", actor)
     return tokenizer
+
+
+def stop_ids(tokenizer: Tokenizer, actor: Checkpoint) -> frozenset[int]:
+    ids = frozenset(id_ for id_ in (tokenizer.eos_id, *actor.stop_ids) if id_ is not None)
+    if not ids:
+        warn("Neither the tokenizer nor the model names an EOS token, so every response will be cut off.")
+    return ids
 
 
 def _folder_with_tokenizer(checkpoint: Checkpoint) -> Path | None:
@@ -88,7 +110,7 @@ def _own_tokenizer(role: str, checkpoint: Checkpoint, actor: Checkpoint, actors:
     folder, vocab_size = _folder_with_tokenizer(checkpoint), checkpoint.base.spec.vocab_size
     if folder is not None:
         with contextlib.suppress(NotSentencePiece):  # Llama 3's
-            tokenizer = actors if folder == actors.path else load_tokenizer(folder)
+            tokenizer = actors if folder == actors.path else load_tokenizer(folder, actors.today)
             _check_size(tokenizer, role, checkpoint)
             return tokenizer
     if vocab_size not in (actor.base.spec.vocab_size, actors.size):
@@ -113,10 +135,10 @@ def _check_size(tokenizer: Tokenizer, role: str, checkpoint: Checkpoint) -> None
         warn(problem)
 
 
-def _reward_model(config: TrainConfig, actor: Checkpoint, actors: Tokenizer) -> RewardModel | None:
+def _reward_model(config: TrainConfig, actor: Checkpoint, actors: Tokenizer, pins: Pins) -> RewardModel | None:
     if config.reward_model_ckpt_dir is None:
         return None
-    checkpoint = _open("reward_model", config.reward_model_ckpt_dir, config.reward_model_config_file)
+    checkpoint = _open("reward_model_ckpt_dir", config.reward_model_ckpt_dir, config.reward_model_config_file, pins)
     if checkpoint.adapter.head is None:
         raise RotaError(
             f"--reward_model_ckpt_dir {config.reward_model_ckpt_dir} has no value head (v_head.weight or "
@@ -143,12 +165,14 @@ def _reward_model(config: TrainConfig, actor: Checkpoint, actors: Tokenizer) -> 
             f"--reward_model_ckpt_dir: {error} A reward model reads each conversation, with any --system_prompt, "
             f"in its own template, which is in {tokenizer.path}."
         ) from None
-    return RewardModel(checkpoint, RewardReading(transcribe, pooling), shares_tokenizer)
+    return RewardModel(checkpoint, RewardReading(transcribe, pooling), tokenizer, shares_tokenizer)
 
 
-def _critic(config: TrainConfig, actor: Checkpoint, actors: Tokenizer, reward_model: RewardModel | None) -> Checkpoint:
+def _critic(
+    config: TrainConfig, actor: Checkpoint, actors: Tokenizer, reward_model: RewardModel | None, pins: Pins
+) -> Checkpoint:
     if config.critic_ckpt_dir:
-        critic = _open("critic", config.critic_ckpt_dir, config.critic_config_file)
+        critic = _open("critic_ckpt_dir", config.critic_ckpt_dir, config.critic_config_file, pins)
         if not _own_tokenizer("critic", critic, actor, actors).agrees_with(actors):
             raise RotaError(
                 f"--critic_ckpt_dir {config.critic_ckpt_dir} has another vocabulary than the actor, but a critic "

@@ -10,27 +10,34 @@ from rota.config.train import TrainConfig
 from rota.data.arithmetic import CHATML_TEMPLATE, arithmetic_questions
 from rota.drivers.sequential import TrainResult, run
 from rota.parallel.mesh import is_lead_process
+from rota.runtime.run_paths import STATE_DIR
+from rota.stopping import StopWatcher
 
 _SHOWN_ANSWERS = 4
 
 
-def run_demo(config: TrainConfig) -> None:
+def run_demo(config: TrainConfig, watcher: StopWatcher) -> None:
     held_out, training = arithmetic_questions(demo.HELD_OUT_QUESTIONS, demo.TRAINING_QUESTIONS)
     built_in = {
         demo.BUILT_IN_TRAINING_SET: training,
         demo.BUILT_IN_HELD_OUT_SET: held_out,
         demo.BUILT_IN_TEMPLATE: str(CHATML_TEMPLATE),
-        demo.UNUSED_LOG_DIR: _unused_log_dir(),
+        demo.UNUSED_LOG_DIR: _unused_log_dir(config.epochs),
     }
     supplied = {flag: built_in[value] for flag, value in config if isinstance(value, str) and value in built_in}
-    result = run(config.model_copy(update=supplied))
-    if is_lead_process():
+    result = run(config.model_copy(update=supplied), watcher)
+    if result.finished and is_lead_process():
         print(_closing_words(result, is_built_in_task="train_file" in supplied))
 
 
-def _unused_log_dir() -> str:
+def _unused_log_dir(epochs: int) -> str:
+    """Or that of a demo which was stopped, so that the same command resumes it."""
     names = ("runs/demo" if number == 1 else f"runs/demo-{number}" for number in count(1))
-    return next(name for name in names if not Path(name).exists())
+    return next(name for name in names if not Path(name).exists() or _was_stopped(Path(name), epochs))
+
+
+def _was_stopped(log_dir: Path, epochs: int) -> bool:
+    return (log_dir / STATE_DIR).is_dir() and not any(log_dir.glob(f"results-epoch-{epochs}-*.json"))
 
 
 def _closing_words(result: TrainResult, is_built_in_task: bool) -> str:

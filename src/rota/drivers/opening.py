@@ -1,33 +1,54 @@
 """What a run says before it starts."""
 
+from collections.abc import Collection, Sequence
+from statistics import median_low
+
+from rota.data.prompts import Prompt
+from rota.data.tokenizers import Tokenizer
 from rota.drivers.plan import Plan
 from rota.model.layout import body_size
-from rota.parallel.mesh import Mesh
 from rota.weights.checkpoint import Checkpoint
 
+_SHOWN_CHARACTERS = 600
 
-def describe_run(plan: Plan, mesh: Mesh) -> str:
+
+def describe_run(plan: Plan, ranks: int = 1) -> str:
     cast, config = plan.cast, plan.config
     if cast.reward_model:
-        reward = f"{_describe(cast.reward_model.checkpoint)}, {cast.reward_model.reading.pooling} pooling"
+        reward = f"{describe_model(cast.reward_model.checkpoint)}, {cast.reward_model.reading.pooling} pooling"
     elif config.reward_fn:
         reward = plan.settings()["reward_fn"]
     else:
         reward = f"the {config.task} grader"
-    ranks = f", {mesh.tensor.size} tensor x {mesh.data.size} data parallel" if mesh.hosts.size > 1 else ""
+    layout = f", {plan.tensor_size} tensor x {ranks // plan.tensor_size} data parallel" if ranks > 1 else ""
     lines = [
-        f"actor   {_describe(cast.actor)}",
-        f"critic  {_describe(cast.critic)}{'' if cast.critic.adapter.head else ', with a zero head'}",
+        f"actor   {describe_model(cast.actor)}",
+        f"critic  {describe_model(cast.critic)}{'' if cast.critic.adapter.head else ', with a zero head'}",
         f"reward  {reward}",
         f"run     {len(plan.training_set)} prompts, {config.epochs} epoch(s), {plan.total_rounds} round(s); "
-        f"{plan.dtype} on {mesh.device.type}{ranks}; files in {plan.paths.log_dir}",
+        f"{plan.dtype} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
+        *describe_prompts(plan.training_set, cast.tokenizer, plan.stop_ids),
     ]
     if any(checkpoint.base.is_meta for checkpoint in cast.checkpoints.values()):
         lines += _departures(plan)
     return "\n".join(lines)
 
 
-def _describe(checkpoint: Checkpoint) -> str:
+def describe_prompts(prompts: Sequence[Prompt], tokenizer: Tokenizer, stop_ids: Collection[int]) -> list[str]:
+    first, half = prompts[0], _SHOWN_CHARACTERS // 2
+    text, label = tokenizer.spell(first.ids), first.record.label
+    shown = repr(text) if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]!r} ... {text[-half:]!r}"
+    lengths, rooms = [len(prompt.ids) for prompt in prompts], [prompt.room for prompt in prompts]
+    stops = ", ".join(f"{tokenizer.spell([id_])!r} ({id_})" for id_ in sorted(stop_ids))
+    return [
+        f"prompt  {shown}",
+        f"        is {first.record.where}, {'without a label' if label is None else f'with the label {label!r:.60}'}",
+        f"tokens  prompts have {min(lengths)} to {max(lengths)} (median {median_low(lengths)}), and leave at least "
+        f"{min(rooms)} for a response, which stops at {stops or 'nothing'}",
+    ]
+
+
+def describe_model(checkpoint: Checkpoint) -> str:
     size = body_size(checkpoint.base.spec)
     rounded = f"{size / 1e9:.1f}B" if size >= 1e9 else f"{size / 1e6:.3g}M"
     return f"{checkpoint.base.location.name} ({rounded}{' + its adapter' if checkpoint.adapter.loras else ''})"

@@ -1,31 +1,38 @@
 """All that can be checked and settled before any weights load."""
 
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rota.config.train import RewardFunction, TrainConfig
+from rota.config.train import TrainConfig
+from rota.config.values import RewardFunction
 from rota.data.prompts import Prompt, PromptFormat, choose_format, encode_prompts
-from rota.data.records import Record, read_records
-from rota.drivers.casting import Cast, choose_cast
-from rota.errors import RotaError, first_few
+from rota.data.sources import find_files
+from rota.drivers import data_checks
+from rota.drivers.casting import Cast, Pins, choose_cast, stop_ids
+from rota.errors import RotaError
+from rota.model.spec import ModelSpec
 from rota.parallel.device import choose_device, choose_dtype
-from rota.parallel.mesh import choose_tensor_size, world_size
+from rota.parallel.mesh import choose_tensor_size, is_lead_process, world_size
 from rota.ppo.streams import Purpose, stream
-from rota.report.console import warn
-from rota.runtime.run_folder import RunPaths
-from rota.tasks import read_answer
+from rota.runtime.locks import refuse_if_locked
+from rota.runtime.run_paths import RunPaths
+from rota.runtime.run_record import RunRecord
 from rota.tasks.custom import load_reward_function
+from rota.weights.hub import Locator
 
 
 @dataclass(frozen=True)
 class Plan:
     config: TrainConfig
     paths: RunPaths
+    pins: Pins
     cast: Cast
     reward_function: RewardFunction | None
     prompt_format: PromptFormat
@@ -43,14 +50,18 @@ class Plan:
         return len(self.training_set) if self.config.rollout_size == "all" else self.config.rollout_size
 
     @property
+    def rounds_per_epoch(self) -> int:
+        return math.ceil(len(self.training_set) / self.rollout_size)
+
+    @property
     def total_rounds(self) -> int:
-        return self.config.epochs * math.ceil(len(self.training_set) / self.rollout_size)
+        return self.config.epochs * self.rounds_per_epoch
 
     @property
     def critic_lr(self) -> float:
         return self.config.lr if self.config.critic_lr is None else self.config.critic_lr
 
-    @property
+    @cached_property
     def longest_sequence(self) -> int:
         return max(len(prompt.ids) + prompt.room for prompt in self.training_set)
 
@@ -83,47 +94,66 @@ class Plan:
             "tensor_parallel_size": self.tensor_size,
             "device": self.device.type,
             "dtype": self.dtype,
+            "allow_changes": None,  # it is meant for one start
         }
 
 
-def make_plan(config: TrainConfig) -> Plan:
+def make_plan(config: TrainConfig, ranks: int | None = None) -> Plan:
+    with explaining_paths():
+        return _check_and_settle(config, ranks or world_size())
+
+
+@contextlib.contextmanager
+def explaining_paths() -> Iterator[None]:
     try:
-        return _check_and_settle(config)
+        yield
     except OSError as error:  # even asking whether a path exists can fail
         raise RotaError(f"{error.filename!s:.200} cannot be used: {error.strerror}.") from error
 
 
-def _check_and_settle(config: TrainConfig) -> Plan:
+def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
     """The checks run from the quickest to the slowest: a typo should not wait for a download."""
     log_dir = Path(config.log_dir)
     paths = RunPaths(
         log_dir, Path(config.actor_save_dir or log_dir / "actor"), Path(config.critic_save_dir or log_dir / "critic")
     )
-    paths.check_unused(config.epochs)
+    earlier = RunRecord.read(paths.state_dir)
+    if is_lead_process():
+        for folder in vars(paths).values():
+            refuse_if_locked(folder)
+    paths.check_apart_from(_inputs(config))
+    paths.check(earlier.run_id if earlier else None, config.epochs)
     device = choose_device(config.device)
-    training_records = read_records(config.train_file, "train_file")
-    held_out_records = [] if config.label_file is None else read_records(config.label_file, "label_file")
-    grades_held_out = _check_labels(config, training_records, held_out_records)
+    training_records = data_checks.read(config, "train_file")
+    held_out_records = [] if config.label_file is None else data_checks.read(config, "label_file")
+    grades_held_out = data_checks.check_labels(config, training_records, held_out_records)
+    data_checks.warn_of_overlap(training_records, held_out_records)
     reward_function = load_reward_function(config.reward_fn) if config.reward_fn else None
 
-    cast = choose_cast(config)
-    kv_heads = {role: checkpoint.base.spec.kv_heads for role, checkpoint in cast.checkpoints.items()}
-    tensor_size = choose_tensor_size(config.tensor_parallel_size, world_size(), kv_heads)
-    prompt_format, max_seq_len = choose_format(config, cast.tokenizer), _max_seq_len(config, cast)
+    pins = Pins(Locator(earlier.revisions), earlier.today) if earlier else Pins()
+    cast = choose_cast(config, pins)
+    paths.check_apart_from(
+        (f"{role.replace(' ', '_')}_ckpt_dir", c.base.location.folder) for role, c in cast.checkpoints.items()
+    )
+    specs = {role: checkpoint.base.spec for role, checkpoint in cast.checkpoints.items()}
+    tensor_size = choose_tensor_size(config.tensor_parallel_size, ranks, {r: s.kv_heads for r, s in specs.items()})
+    prompt_format, max_seq_len = choose_format(config, cast.tokenizer), settle_max_seq_len(config, specs["actor"])
     training_set, held_out = (
         encode_prompts(records, prompt_format, max_seq_len, config.max_new_tokens)
         for records in (training_records, held_out_records)
     )
-    _check_prompts(training_set, cast, max_seq_len, "left out of training")
-    _check_prompts(held_out, cast, max_seq_len, "left unanswered, which counts as wrong")
-    _warn_beyond_context(training_set, cast)
+    vocab_size = min(specs["actor"].vocab_size, specs["critic"].vocab_size)
+    data_checks.check_prompts(training_set, vocab_size, max_seq_len, "left out of training")
+    data_checks.check_prompts(held_out, vocab_size, max_seq_len, data_checks.UNANSWERED)
+    data_checks.warn_beyond_context(training_set, specs)
     return Plan(
         config=config,
         paths=paths,
+        pins=pins,
         cast=cast,
         reward_function=reward_function,
         prompt_format=prompt_format,
-        stop_ids=_stop_ids(cast),
+        stop_ids=stop_ids(cast.tokenizer, cast.actor),
         max_seq_len=max_seq_len,
         training_set=[prompt for prompt in training_set if prompt.room > 0],
         held_out=held_out,
@@ -134,59 +164,20 @@ def _check_and_settle(config: TrainConfig) -> Plan:
     )
 
 
-def _check_labels(config: TrainConfig, training: Sequence[Record], held_out: Sequence[Record]) -> bool:
-    """Returns whether the held-out answers can be graded."""
-    has_labels = any(record.label is not None for record in held_out)
-    if config.task is None:
-        if has_labels:
-            warn("--label_file has labels, but without --task there is no grader, and so no accuracy.")
-        return False
-    grader_rewards = not (config.reward_fn or config.reward_model_ckpt_dir)
-    for record in [*(training if grader_rewards else []), *(held_out if has_labels else [])]:
-        if record.label is None:
-            raise RotaError(f"{record.where}: the {config.task} grader needs a label. Add a 'label' or 'answer' field.")
-        if read_answer(config.task, record.label) is None:
-            raise RotaError(
-                f"{record.where}: the {config.task} grader finds no answer in the label {record.label!r:.60}. "
-                "Mend the label, or check --task."
-            )
-    return has_labels
-
-
-def _max_seq_len(config: TrainConfig, cast: Cast) -> int:
-    context = cast.actor.base.spec.context
+def settle_max_seq_len(config: TrainConfig, actor: ModelSpec) -> int:
     if config.was_given("max_seq_len"):
         return config.max_seq_len
-    return context if config.max_new_tokens else min(context, config.max_seq_len)
+    return actor.context if config.max_new_tokens else min(actor.context, config.max_seq_len)
 
 
-def _warn_beyond_context(prompts: Sequence[Prompt], cast: Cast) -> None:
-    longest = max(len(prompt.ids) + prompt.room for prompt in prompts)
-    for role, checkpoint in cast.checkpoints.items():
-        if longest > (context := checkpoint.base.spec.context):
-            warn(f"Sequences may reach {longest} tokens, but the {role} was trained for {context}. See --max_seq_len.")
-
-
-def _check_prompts(prompts: Sequence[Prompt], cast: Cast, max_seq_len: int, fate: str) -> None:
-    vocab_size = min(cast.actor.base.spec.vocab_size, cast.critic.base.spec.vocab_size)
-    for prompt in prompts:
-        if max(prompt.ids) >= vocab_size:
-            raise RotaError(
-                f"{prompt.record.where}: the prompt has the token {max(prompt.ids)}, but the model's vocabulary "
-                f"ends at {vocab_size - 1}. Give the tokenizer that the model was trained with."
-            )
-    if too_long := [f"{p.record.where} ({len(p.ids)} tokens)" for p in prompts if p.room < 1]:
-        problem = f"no room for a response within --max_seq_len {max_seq_len}"
-        if len(too_long) == len(prompts):
-            raise RotaError(f"Every prompt leaves {problem}: {first_few(too_long)}. Raise it.")
-        warn(f"{len(too_long)} prompt(s) leave {problem}, and are {fate}: {first_few(too_long, limit=20)}.")
-
-
-def _stop_ids(cast: Cast) -> frozenset[int]:
-    stop_ids = frozenset(id_ for id_ in (cast.tokenizer.eos_id, *cast.actor.stop_ids) if id_ is not None)
-    if not stop_ids:
-        warn("Neither the tokenizer nor the model names an EOS token, so every response will be cut off.")
-    return stop_ids
+def _inputs(config: TrainConfig) -> Iterator[tuple[str, Path]]:
+    for flag, value in config:
+        is_input = flag.endswith(("_ckpt_dir", "_file")) or flag in ("tokenizer_path", "chat_template")
+        if is_input and isinstance(value, str):
+            if Path(value).exists():
+                yield flag, Path(value)
+            elif flag in ("train_file", "label_file"):
+                yield from ((flag, file) for file in find_files(value))
 
 
 def _recordable(value: Any) -> Any:

@@ -1,14 +1,14 @@
 """One round of PPO, with the roles taking turns on the stage."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from rota.data.prompts import Prompt, Response
-from rota.drivers.budgets import make_context
+from rota.drivers.budgets import Workload, make_context
 from rota.drivers.plan import Plan
 from rota.drivers.troupe import build_troupe
 from rota.generation.sampling import Sampling
@@ -19,14 +19,17 @@ from rota.phases.evaluate import Evaluation, describe_answers, grade_answers
 from rota.phases.reference import reference_logprobs
 from rota.phases.sample import Sampler
 from rota.phases.score import score_with_function, score_with_grader, score_with_model
-from rota.phases.update import cut_minibatches, update_actor, update_critic
+from rota.phases.update import Minibatch, cut_minibatches, update_actor, update_critic
 from rota.phases.values import estimate_values
 from rota.ppo.advantages import make_experiences
 from rota.ppo.records import Experience, Sample
 from rota.ppo.rewards import RewardScale, on_last_token
 from rota.report.metrics import Stopwatch, rollout_metrics
-from rota.runtime.roles import Role
+from rota.runtime.journal import Journal
+from rota.runtime.roles import Learner
 from rota.runtime.stage import Stage
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -43,47 +46,34 @@ class Trainer:
         self.stage = Stage(mesh.device)
         self.reward_scale = RewardScale()
         self._plan, self._mesh = plan, mesh
-        self.context = make_context(plan, mesh)
+        self.context = make_context(Workload.of(plan), mesh)
         self._sampler = Sampler(plan.cast.tokenizer, plan.stop_ids, self.context)
 
-    def play_round(self, number: int, prompts: Sequence[Prompt]) -> Round:
+    def play_round(self, number: int, prompts: Sequence[Prompt], journal: Journal | None = None) -> Round:
         """The advantages are fixed before either update, so the actor can train last and stay for the next round."""
-        config, troupe, context = self._plan.config, self.troupe, self.context
-        watch = Stopwatch(self._mesh.device)
-        troupe.actor.optimizer.lr = config.lr * (config.first_round_lr_scale if number == 1 else 1)
-        # Until the actor moves its KL is only rounding, which whitening would turn into a signal if there is no other.
-        kl_coef = config.kl_coef if troupe.actor.optimizer.has_moved else 0.0
+        config, troupe = self._plan.config, self.troupe
+        journal, watch = journal or Journal(), Stopwatch(self._mesh.device)
 
-        with watch.phase("sample"):
-            samples, responses = self.sample(number, prompts)
-        with self._turn(watch, "reference", troupe.reference) as reference:
-            references = reference_logprobs(reference, samples, config.temperature, context)
-        with watch.phase("score"):
-            scores = self._score(responses)
-            if number == 1:
-                self._fit_reward_scale(scores)
-            scores = self._penalise_truncation(scores, responses)
-            self.stage.tidy()
-        with self._turn(watch, "values", troupe.critic) as critic:
-            values = estimate_values(critic, samples, context)
+        def phase(name: str, work: Callable[..., Result], *arguments: Any) -> Result:
+            return journal.phase(name, lambda: self._timed(watch, name, work, *arguments))
+
+        def update(learner: Learner, work: Callable[..., Result], *arguments: Any) -> Result:
+            name = f"update_{learner.name}"
+            return journal.update(learner, self.reward_scale, lambda: self._timed(watch, name, work, *arguments))
+
+        samples = phase("sample", self.sample, number, prompts)
+        responses = self._sampler.responses(prompts, samples)
+        references = phase("reference", self._reference_logprobs, samples, config.temperature)
+        scores = phase("score", self._score, responses)
+        if number == 1:
+            self._fit_reward_scale(scores)
+        scores = self._penalise_truncation(scores, responses)
+        values = phase("values", self._estimate_values, samples)
         with watch.phase("advantages"):
-            scaled = [self.reward_scale.apply(score) for score in scores]
-            experiences = make_experiences(
-                samples,
-                references,
-                scaled,
-                values,
-                kl_coef=kl_coef,
-                gamma=config.gamma,
-                gae_lambda=config.gae_lambda,
-            )
+            experiences = self._make_experiences(samples, references, scores, values)
             minibatches = cut_minibatches(experiences, config.max_batch_size, config.inner_epochs, config.seed, number)
-        with self._turn(watch, "update_critic", troupe.critic) as critic:
-            figures = update_critic(critic, troupe.critic.optimizer, minibatches, config.value_clip, context)
-        with self._turn(watch, "update_actor", troupe.actor) as actor:
-            figures |= update_actor(
-                actor, troupe.actor.optimizer, minibatches, config.temperature, config.clip_range, context
-            )
+        figures = update(troupe.critic, self._update_critic, minibatches)
+        figures |= update(troupe.actor, self._update_actor, minibatches, number)
 
         rewards = [score.sum().item() for score in scores]
         costs = {
@@ -92,7 +82,7 @@ class Trainer:
         }
         return Round(responses, experiences, rewards, {**rollout_metrics(experiences, rewards), **figures, **costs})
 
-    def sample(self, number: int, prompts: Sequence[Prompt]) -> tuple[list[Sample], list[Response]]:
+    def sample(self, number: int, prompts: Sequence[Prompt]) -> list[Sample]:
         config = self._plan.config
         sampling, copies = Sampling(config.temperature, config.top_k, config.top_p), config.samples_per_prompt
         with self._generating(prompts, copies) as actor:
@@ -104,17 +94,44 @@ class Trainer:
         with self._generating(answerable, copies=1) as actor:
             samples, responses = self._sampler.answer_greedily(actor, answerable)
         if plan.grades_held_out:
-            return grade_answers(str(plan.config.task), plan.held_out, responses)
-        references = reference_logprobs(self.stage.place(self.troupe.reference), samples, 1.0, self.context)
+            return grade_answers(str(plan.config.task), plan.held_out, responses, self.context)
+        references = self._reference_logprobs(samples, 1.0)
         can_score = plan.cast.reward_model or plan.reward_function
         scores = self._penalise_truncation(self._score(responses), responses) if can_score else None
         return describe_answers(plan.held_out, responses, samples, references, scores)
 
-    @contextlib.contextmanager
-    def _turn(self, watch: Stopwatch, phase: str, role: Role) -> Iterator[Decoder]:
-        with watch.phase(phase):
-            yield self.stage.place(role)
+    def _timed(self, watch: Stopwatch, name: str, work: Callable[..., Result], *arguments: Any) -> Result:
+        with watch.phase(name):
+            result = work(*arguments)
             self.stage.tidy()
+        return result
+
+    def _reference_logprobs(self, samples: Sequence[Sample], temperature: float) -> list[Tensor]:
+        return reference_logprobs(self.stage.place(self.troupe.reference), samples, temperature, self.context)
+
+    def _estimate_values(self, samples: Sequence[Sample]) -> list[Tensor]:
+        return estimate_values(self.stage.place(self.troupe.critic), samples, self.context)
+
+    def _make_experiences(
+        self, samples: Sequence[Sample], references: list[Tensor], scores: list[Tensor], values: list[Tensor]
+    ) -> list[Experience]:
+        config, scaled = self._plan.config, [self.reward_scale.apply(score) for score in scores]
+        # Until the actor moves its KL is only rounding, which whitening would turn into a signal if there is no other.
+        kl_coef = config.kl_coef if self.troupe.actor.optimizer.has_moved else 0.0
+        return make_experiences(
+            samples, references, scaled, values, kl_coef=kl_coef, gamma=config.gamma, gae_lambda=config.gae_lambda
+        )
+
+    def _update_critic(self, minibatches: Sequence[Minibatch]) -> dict[str, float]:
+        critic, value_clip = self.troupe.critic, self._plan.config.value_clip
+        return update_critic(self.stage.place(critic), critic.optimizer, minibatches, value_clip, self.context)
+
+    def _update_actor(self, minibatches: Sequence[Minibatch], number: int) -> dict[str, float]:
+        actor, config = self.troupe.actor, self._plan.config
+        actor.optimizer.lr = config.lr * (config.first_round_lr_scale if number == 1 else 1)
+        return update_actor(
+            self.stage.place(actor), actor.optimizer, minibatches, config.temperature, config.clip_range, self.context
+        )
 
     @contextlib.contextmanager
     def _generating(self, prompts: Sequence[Prompt], copies: int) -> Iterator[Decoder]:

@@ -39,6 +39,11 @@ class AdapterWeights:
     loras: Mapping[str, LoraWeights] = field(default_factory=dict)
     head: HeadWeights | None = None
 
+    def tensors(self) -> dict[str, Tensor]:
+        """By the names of `Adapter.trainables`."""
+        head = {f"{VALUE_HEAD}.weight": self.head.weight} if self.head else {}
+        return {f"{name}.lora_{f}": getattr(lora, f) for name, lora in self.loras.items() for f in "ab"} | head
+
     def as_policy(self) -> "AdapterWeights":
         return replace(self, head=None)
 
@@ -124,6 +129,15 @@ class Adapter(nn.Module):
             yield Trainable(f"{lora.name}.lora_b", lora.b, matrix.lora_b(lora.rank), not matrix.splits_outputs)
         if self.head:
             yield Trainable(f"{VALUE_HEAD}.weight", self.head.weight, Weight(tuple(self.head.weight.shape)), False)
+
+    @torch.no_grad()
+    def restore(self, weights: AdapterWeights) -> None:
+        """Take this rank's slices of an adapter of the same shape."""
+        tensors = weights.tensors()
+        for trainable in self.trainables():
+            trainable.parameter.copy_(trainable.layout.take(tensors[trainable.name], self._group))
+        if self.head and weights.head:
+            self.head.bias = weights.head.bias
 
     def whole(self) -> AdapterWeights:
         """Gathered from the tensor-parallel ranks, all of which must call this."""

@@ -9,8 +9,10 @@ from rota.model.logprobs import LOGITS_PER_CHUNK
 from rota.model.spec import ModelSpec
 from rota.parallel.group import Group
 
-# Chunks of logits, their exponentials and their gradient, in fp32.
-WORKSPACE = 4 * 4 * LOGITS_PER_CHUNK["cuda"]
+
+def workspace(device_type: str) -> int:
+    """Chunks of logits, their exponentials and their gradient, in fp32."""
+    return 4 * 4 * LOGITS_PER_CHUNK[device_type]
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,15 @@ def release_memory(device: torch.device) -> None:
         trim(0)
 
 
+def free_memory(device: torch.device) -> int | None:
+    """In bytes, where the system says."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    meminfo = Path("/proc/meminfo")
+    available = re.search(r"MemAvailable:\s*(\d+) kB", meminfo.read_text()) if meminfo.exists() else None
+    return int(available[1]) * 2**10 if available else None
+
+
 def peak_memory_mb(device: torch.device) -> float:
     """The most that this process has held: in tensors on a GPU, or resident on a CPU."""
     if device.type == "cuda":

@@ -68,7 +68,9 @@ class Mesh:
                 outcome = work()
             except RotaError as error:
                 outcome = error
-        outcome = self.gather(outcome)[0]
+        box = [outcome]
+        dist.broadcast_object_list(box, src=0, group=self.hosts.handle)
+        (outcome,) = box
         if isinstance(outcome, RotaError):
             raise outcome
         return outcome

@@ -1,15 +1,17 @@
 """Judging greedy answers to held-out prompts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Any
 
 from torch import Tensor
 
 from rota.data.prompts import Prompt, Response
+from rota.phases.context import Context
+from rota.phases.score import grade_responses
 from rota.ppo.records import Sample
-from rota.tasks import grade
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,30 @@ class Evaluation:
     summary: dict[str, float]
 
 
-def grade_answers(task: str, prompts: Sequence[Prompt], responses: Sequence[Response]) -> Evaluation:
+def grade_answers(task: str, prompts: Sequence[Prompt], responses: Sequence[Response], context: Context) -> Evaluation:
     """Every prompt counts. A response that was cut off is wrong, whatever it holds."""
-    results = _results(prompts, responses)
-    for result in results:
-        verdict = grade(task, result["output"], result["label"])
+    in_order = _in_order(prompts, responses)
+    results, grades = _results(in_order), grade_responses("grade", task, in_order, context)
+    for result, verdict in zip(results, grades, strict=True):
         result.update(predict=verdict.predict, correct=verdict.correct and result["finished"])
-    accuracy = fmean(result["correct"] for result in results)
-    missing = sum(result["predict"] is None for result in results)
-    return Evaluation(results, {"accuracy": accuracy, "missing": missing, **_lengths(results, responses)})
+    right = sum(result["correct"] for result in results)
+    low, high = wilson_interval(right, len(results))
+    summary = {
+        "accuracy": right / len(results),
+        "accuracy_low": low,
+        "accuracy_high": high,
+        "missing": sum(verdict.predict is None for verdict in grades),
+        "grader_errors": sum(verdict.failed for verdict in grades),
+    }
+    return Evaluation(results, summary | _lengths(results, responses))
+
+
+def wilson_interval(right: int, count: int) -> tuple[float, float]:
+    """At 95%. Unlike the normal approximation, it holds near 0 and 1 and for few records."""
+    z = NormalDist().inv_cdf(0.975)
+    centre, spread = right + z**2 / 2, z * math.sqrt(right * (count - right) / count + z**2 / 4)
+    low, high = (centre - spread) / (count + z**2), (centre + spread) / (count + z**2)
+    return low if right else 0.0, high if right < count else 1.0
 
 
 def describe_answers(
@@ -37,7 +54,7 @@ def describe_answers(
     scores: Sequence[Tensor] | None,
 ) -> Evaluation:
     """Without labels: KL, length, and the reward unless it is the grader's."""
-    results = _results(prompts, responses)
+    results = _results(_in_order(prompts, responses))
     kl = sum((s.sampler_logprobs - r).sum().item() for s, r in zip(samples, reference_logprobs, strict=True))
     summary = {"kl": kl / sum(sample.response_length for sample in samples), **_lengths(results, responses)}
     if scores is None:
@@ -48,10 +65,13 @@ def describe_answers(
     return Evaluation(results, {"reward_mean": fmean(rewards.values()), **summary})
 
 
-def _results(prompts: Sequence[Prompt], responses: Sequence[Response]) -> list[dict[str, Any]]:
+def _in_order(prompts: Sequence[Prompt], responses: Sequence[Response]) -> list[Response]:
     """A prompt that was too long has no response, and counts as cut off before its first token."""
     answered = {response.prompt.index: response for response in responses}
-    in_order = [answered.get(prompt.index) or Response(prompt, [], "", finished=False) for prompt in prompts]
+    return [answered.get(prompt.index) or Response(prompt, [], "", finished=False) for prompt in prompts]
+
+
+def _results(responses: Sequence[Response]) -> list[dict[str, Any]]:
     return [
         {
             "instruction": response.prompt.record.instruction,
@@ -61,7 +81,7 @@ def _results(prompts: Sequence[Prompt], responses: Sequence[Response]) -> list[d
             "correct": None,
             "finished": response.finished,
         }
-        for response in in_order
+        for response in responses
     ]
 
 

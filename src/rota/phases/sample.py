@@ -21,7 +21,7 @@ class Sampler:
 
     def roll_out(
         self, actor: Decoder, prompts: Sequence[Prompt], sampling: Sampling, *, copies: int, seed: int, round_: int
-    ) -> tuple[list[Sample], list[Response]]:
+    ) -> list[Sample]:
         """`copies` samples of each prompt, side by side."""
         draws = [(prompt, copy) for prompt in prompts for copy in range(copies)]
 
@@ -31,7 +31,15 @@ class Sampler:
         return self._generate("sample", actor, [prompt for prompt, _ in draws], requests, sampling)
 
     def answer_greedily(self, actor: Decoder, prompts: Sequence[Prompt]) -> tuple[list[Sample], list[Response]]:
-        return self._generate("evaluate", actor, prompts, lambda: [Request(p.ids, p.room) for p in prompts], Sampling())
+        samples = self._generate(
+            "evaluate", actor, prompts, lambda: [Request(p.ids, p.room) for p in prompts], Sampling()
+        )
+        return samples, self.responses(prompts, samples)
+
+    def responses(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> list[Response]:
+        """The prompts have equally many samples each, side by side."""
+        copies = len(samples) // len(prompts)
+        return [self._response(prompts[at // copies], sample) for at, sample in enumerate(samples)]
 
     def _generate(
         self,
@@ -40,7 +48,7 @@ class Sampler:
         prompts: Sequence[Prompt],
         requests: Callable[[], list[Request]],
         sampling: Sampling,
-    ) -> tuple[list[Sample], list[Response]]:
+    ) -> list[Sample]:
         """`requests` is a function, since a second attempt needs its random streams from the start."""
         context, budgets = self._context, self._context.budgets
 
@@ -53,13 +61,14 @@ class Sampler:
                 )
 
         samples = context.within_memory("generating", lambda: context.mesh.map(generate_share, requests()))
-        return samples, [self._response(*pair) for pair in zip(prompts, samples, strict=True)]
+        for prompt, sample in zip(prompts, samples, strict=True):
+            if not sample.sampler_logprobs.isfinite().all():
+                raise RotaError(
+                    f"{prompt.record.where}: the actor's logits are not finite. Check its weights, "
+                    "lower --lr, or use a wider --dtype than fp16."
+                )
+        return samples
 
     def _response(self, prompt: Prompt, sample: Sample) -> Response:
-        if not sample.sampler_logprobs.isfinite().all():
-            raise RotaError(
-                f"{prompt.record.where}: the actor's logits are not finite. Check its weights, "
-                "lower --lr, or use a wider --dtype than fp16."
-            )
         text = self._tokenizer.decode(sample.response_ids[:-1] if sample.finished else sample.response_ids)
         return Response(prompt, sample.response_ids, text, sample.finished)

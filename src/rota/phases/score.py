@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rota.config.train import Pooling, RewardFunction
+from rota.config.values import Pooling, RewardFunction
 from rota.data.prompts import Response
 from rota.data.transcripts import Transcript
-from rota.errors import RotaError
+from rota.errors import first_few
 from rota.model.decoder import Decoder
 from rota.phases.context import Context
 from rota.phases.passes import read_responses
 from rota.ppo.rewards import on_last_token
-from rota.tasks import grade
-from rota.tasks.custom import call_reward_function
+from rota.tasks import Grade, grade
+from rota.tasks.custom import RewardFailure, call_reward_function
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,32 @@ def score_with_function(function: RewardFunction, responses: Sequence[Response],
 
 def score_with_grader(task: str, responses: Sequence[Response], context: Context) -> list[Tensor]:
     """1 for a right answer that ends, else 0."""
-    with context.progress("score", responses):
-        correct = [r.finished and grade(task, r.text, str(r.prompt.record.label)).correct for r in responses]
-    return _on_last_tokens(correct, responses, "The grader")
+    finished = [response for response in responses if response.finished]
+    grades = iter(grade_responses("score", task, finished, context))
+    return _on_last_tokens([r.finished and next(grades).correct for r in responses], responses, "The grader")
+
+
+def grade_responses(phase: str, task: str, responses: Sequence[Response], context: Context) -> list[Grade]:
+    """On the first rank: a comparison near its time limit could end either way."""
+
+    def grade_all() -> list[Grade]:
+        grades = []
+        with context.progress(phase, responses) as bar:
+            for response in responses:
+                grades.append(grade(task, response.text, str(response.prompt.record.label)))
+                bar.update()
+        return grades
+
+    grades = context.mesh.on_lead(grade_all)
+    if failed := [r.prompt.record.where for r, found in zip(responses, grades, strict=True) if found.failed]:
+        context.warn(f"The grader gave up on {len(failed)} answer(s), which count as wrong: {first_few(failed)}.")
+    return grades
 
 
 def _on_last_tokens(totals: Sequence[float], responses: Sequence[Response], source: str) -> list[Tensor]:
     for total, response in zip(totals, responses, strict=True):
         if not math.isfinite(total) or abs(total) > 1e15:  # its square must be finite in fp32, too
-            raise RotaError(
+            raise RewardFailure(
                 f"{source} gave {total} for the response {response.text!r:.80} to {response.prompt.record.where}. "
                 "A reward must be a finite number of ordinary size; no weight was changed."
             )

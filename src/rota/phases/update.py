@@ -118,7 +118,9 @@ def _step(
         seen.clear()
         for members, hidden in micro_batches(model, [experience.sample for experience in share], context):
             found = terms(hidden, [share[member] for member in members])
-            (found[:, 0].sum() * (loss_scale / tokens)).backward()
+            loss = found[:, 0].sum()
+            # A loss that overflows can have a finite gradient. Times NaN it has not, and all ranks skip the step.
+            loss.backward(loss_scale / tokens + 0 * loss.detach())
             seen.append(found.detach())
 
     def backward_within_memory(loss_scale: float) -> None:

@@ -28,14 +28,15 @@ def say_round(metrics: Mapping[str, Any], rounds: int) -> None:
         warn(f"{skipped} step(s) had a gradient that was not finite, and were skipped. If it goes on, lower --lr.")
 
 
-def say_evaluation(epoch: int, summary: Mapping[str, float]) -> None:
-    when = f"after epoch {epoch}" if epoch else "before training"
+def say_evaluation(title: str, summary: Mapping[str, float]) -> None:
+    figures = [f"{summary['records']} prompts"]
+    if "accuracy" in summary:
+        interval = f"{summary['accuracy_low']:.1%} to {summary['accuracy_high']:.1%}"
+        figures += [f"accuracy {summary['accuracy']:.1%} (95% interval {interval})", f"{summary['missing']} unreadable"]
     names = {"reward_mean": "reward", "kl": "kl"}
-    figures = "".join(f"{label} {summary[key]:z.4f}, " for key, label in names.items() if key in summary)
-    say(
-        f"Held out, {when}: {summary['records']} prompts, {figures}"
-        f"mean length {summary['response_length']:.1f}, {summary['cut_off']} cut off"
-    )
+    figures += [f"{label} {summary[key]:z.4f}" for key, label in names.items() if key in summary]
+    figures += [f"{summary['cut_off']} cut off", f"mean length {summary['response_length']:.1f}"]
+    say(f"{title}: {', '.join(figures)}")
     if "accuracy" in summary:
         # llama-rlhf's line, to the letter: its users grep for it.
         say(f"Evaluate Accuracy:  {round(summary['accuracy'], 4)} Missing:  {summary['missing']}")

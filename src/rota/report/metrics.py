@@ -11,11 +11,13 @@ from rota.parallel.device import synchronize
 from rota.ppo.advantages import explained_variance
 from rota.ppo.records import Experience
 
+_PHASES = ("sample", "reference", "score", "values", "advantages", "update_critic", "update_actor")
+
 
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device, self._started = device, time.perf_counter()
-        self._seconds: dict[str, float] = {}
+        self._seconds = dict.fromkeys(_PHASES, 0.0)  # a phase that was kept from before a stop takes no time
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:

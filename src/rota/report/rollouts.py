@@ -1,7 +1,7 @@
 """A round's samples as files keep them: readable records, and llama-rlhf's padded arrays."""
 
+import io
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def rollout_records(
         }
 
 
-def write_buffer(experiences: Sequence[Experience], length: int, path: Path) -> None:
+def buffer_file(experiences: Sequence[Experience], length: int) -> bytes:
     """Position t describes the action taken after token t. Advantages are as before whitening."""
     shape = len(experiences), length
     obs, actions, masks = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape, bool)
@@ -46,8 +46,8 @@ def write_buffer(experiences: Sequence[Experience], length: int, path: Path) -> 
             figures[name][row, acting] = getattr(experience, name).numpy()
     actions[:, :-1] = obs[:, 1:]
     figures["advantages"] = figures["returns"] - figures["values"]
-    with path.open("wb") as file:
-        torch.save({"obs": obs, "actions": actions, "action_masks": masks, **figures}, file)
+    torch.save({"obs": obs, "actions": actions, "action_masks": masks, **figures}, file := io.BytesIO())
+    return file.getvalue()
 
 
 def _rounded(row: Tensor) -> list[float]:

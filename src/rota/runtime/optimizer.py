@@ -1,7 +1,7 @@
 """Adam for one adapter, across ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -49,12 +49,30 @@ class AdapterOptimizer:
 
     def whole_state(self) -> dict[str, Tensor]:
         """Adam's moments and step count, gathered from the tensor-parallel ranks, all of which must call this."""
-        tensors = {"loss_scale": torch.tensor(self._loss_scale)}
+        tensors = {"has_moved": torch.tensor(self.has_moved)}
+        if self._scale_loss:
+            tensors["loss_scale"] = torch.tensor(self._loss_scale)
+            tensors["steps_at_this_scale"] = torch.tensor(self._steps_at_this_scale)
         for trainable in self._trainables:
             for key, part in self._adam.state[trainable.parameter].items():
                 whole = part if key == "step" else trainable.layout.join(part, self._mesh.tensor)
                 tensors[f"{trainable.name}.{key}"] = whole.cpu()
         return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """From a `whole_state`, whatever the ranks that made it."""
+        self.has_moved = bool(tensors["has_moved"])
+        if self._scale_loss and "loss_scale" in tensors:
+            self._loss_scale, self._steps_at_this_scale = (
+                tensors["loss_scale"].item(),
+                int(tensors["steps_at_this_scale"]),
+            )
+        for trainable in self._trainables:
+            state = self._adam.state[trainable.parameter] = {"step": tensors[f"{trainable.name}.step"].clone()}
+            for key in "exp_avg", "exp_avg_sq":
+                part = trainable.layout.take(tensors[f"{trainable.name}.{key}"], self._mesh.tensor)
+                state[key] = part.clone(memory_format=torch.contiguous_format)
+        self.to(self._trainables[0].parameter.device)
 
     def _gradient_norm(self, backward: Callable[[float], None]) -> float:
         """Leave the whole minibatch's gradient, times the loss scale, on every rank."""

@@ -1,118 +1,126 @@
-"""The files of a run. The first rank writes them, each whole or not at all."""
+"""The files that a run leaves for its user. They follow from its saved state, and are mended from it after a crash."""
 
+import contextlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors
+from rota.errors import RotaError
+from rota.runtime import durable
+from rota.runtime.run_paths import (
+    EVALUATIONS_FILE,
+    LATEST,
+    METRICS_FILE,
+    SETTINGS_FILE,
+    RunPaths,
+    epoch_dir,
+    is_from_run,
+    saved_epochs,
+)
+from rota.runtime.state import CONTENT_FILE
 
-from rota.config.text import read_json_object
-from rota.config.train import TrainConfig
-from rota.errors import RotaError, first_few
-from rota.parallel.mesh import Mesh
-
-METRICS_FILE = "metrics.jsonl"
-EVALUATIONS_FILE = "evaluations.jsonl"
-SETTINGS_FILE = "config.json"
-_OUTPUTS = (SETTINGS_FILE, EVALUATIONS_FILE, "results-epoch-*.json", "buffer_*.bin", "rollouts")
-
-
-@dataclass(frozen=True)
-class RunPaths:
-    log_dir: Path
-    actor_save_dir: Path
-    critic_save_dir: Path
-
-    def check_unused(self, epochs: int) -> None:
-        """A run never overwrites what another has trained."""
-        if self.actor_save_dir.resolve() == self.critic_save_dir.resolve():
-            raise RotaError(
-                f"The actor and the critic would both be saved in {self.actor_save_dir}. Give each its own folder."
-            )
-        if (self.log_dir / METRICS_FILE).exists():
-            raise RotaError(f"{self.log_dir} already holds a run. Choose another --log_dir, or remove that one.")
-        found = [path.name for pattern in _OUTPUTS for path in self.log_dir.glob(pattern)]
-        if found and not _is_settings_of_a_run(self.log_dir / SETTINGS_FILE):
-            raise RotaError(
-                f"{self.log_dir} holds {first_few(found)}, which Rota did not write. Choose another --log_dir."
-            )
-        for flag, folder in vars(self).items():
-            existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-            if not existing.is_dir() or not os.access(existing, os.W_OK):
-                raise RotaError(f"--{flag} {folder} cannot be made: {existing} is not a folder that you can write to.")
-            taken = [path for epoch in range(1, epochs + 1) if (path := epoch_dir(folder, epoch)).exists()]
-            if taken and flag != "log_dir":
-                raise RotaError(f"{taken[0]} already exists. Choose another --{flag}, or move it away.")
-
-
-def _is_settings_of_a_run(path: Path) -> bool:
-    return path.is_file() and read_json_object(path).keys() == TrainConfig.model_fields.keys()
-
-
-def epoch_dir(save_dir: Path, epoch: int) -> Path:
-    return save_dir / f"epoch-{epoch}"
+Line = dict[str, Any]
 
 
 class RunFolder:
-    """All ranks make the same calls, so that all learn of a failed write."""
+    """Only the first rank uses it."""
 
-    def __init__(self, log_dir: Path, mesh: Mesh) -> None:
-        self._log_dir, self._mesh = log_dir, mesh
+    def __init__(self, paths: RunPaths, run_id: str) -> None:
+        self._paths, self._log_dir, self._run_id = paths, paths.log_dir, run_id
 
-    def start(self, settings: Mapping[str, Any]) -> None:
-        def forget_false_start() -> None:
-            """A run that failed before its first round ended may have evaluated."""
-            for path in (*self._log_dir.glob("results-epoch-0-*.json"), self._log_dir / EVALUATIONS_FILE):
+    def mend(self, metrics: Sequence[Line], epochs: int) -> list[Line]:
+        """Bring the logs in line with the saved rounds and whole epochs. Returns the evaluations that stand."""
+        for folder in *vars(self._paths).values(), self._log_dir / "rollouts":
+            durable.sweep(folder)
+        evaluations = [line for line in self._read_lines(EVALUATIONS_FILE) if line.get("epoch", epochs + 1) <= epochs]
+        for name, lines in (METRICS_FILE, metrics), (EVALUATIONS_FILE, evaluations):
+            path, text = self._log_dir / name, "".join(f"{json.dumps(line)}\n" for line in lines)
+            if (path.read_text(errors="replace") if path.exists() else "") != text:
+                durable.write_json_lines(path, lines)
+        return evaluations
+
+    def forget_false_start(self) -> None:
+        """A run that stopped before it had sampled may have evaluated, under other settings."""
+        with durable.writing(self._log_dir):
+            for path in self._log_dir / EVALUATIONS_FILE, *self._log_dir.glob("results-epoch-0-*.json"):
                 path.unlink(missing_ok=True)
 
-        self._on_lead(self._log_dir, forget_false_start)
-        self.write_json(SETTINGS_FILE, settings)
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        durable.write_json(self._log_dir / SETTINGS_FILE, settings)
 
-    def write_json(self, name: str, content: Any) -> Path:
-        return self._write_text(name, [json.dumps(content, indent=2, ensure_ascii=False)])
+    def write_rollouts(self, number: int, records: Iterable[Line]) -> None:
+        durable.write_json_lines(self._log_dir / "rollouts" / f"round-{number:05}.jsonl", records)
 
-    def write_json_lines(self, name: str, records: Iterable[Mapping[str, Any]]) -> Path:
-        return self._write_text(name, (json.dumps(record, ensure_ascii=False) for record in records))
-
-    def append(self, name: str, record: Mapping[str, Any]) -> None:
-        def append_line() -> None:
-            with (self._log_dir / name).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
-
-        self._on_lead(self._log_dir / name, append_line)
-
-    def write(self, path: Path, fill: Callable[[Path], object]) -> Path:
-        """`fill` makes a file or a folder at the path that it is given, which then gets its name in one step."""
-
-        def fill_and_rename() -> None:
-            draft = path.with_name(f".{path.name}.partial")
-            shutil.rmtree(draft, ignore_errors=True)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fill(draft)
-            draft.replace(path)
-
-        self._on_lead(path, fill_and_rename)
-        return path
-
-    def _write_text(self, name: str, lines: Iterable[str]) -> Path:
-        def fill(draft: Path) -> None:
-            # A lone surrogate in a label comes out as its JSON escape.
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(f"{line}\n" for line in lines)
-
-        return self.write(self._log_dir / name, fill)
-
-    def _on_lead(self, path: Path, work: Callable[[], None]) -> None:
-        def guarded() -> None:
+    def append_metrics(self, line: Line) -> None:
+        """In place, for those who follow the file. What a full disk lets through of a line is taken back."""
+        with durable.writing(path := self._log_dir / METRICS_FILE):
+            size = path.stat().st_size if path.exists() else 0
             try:
-                work()
-            except (OSError, safetensors.SafetensorError) as error:
-                raise RotaError(
-                    f"{path} cannot be written: {error}. Check the disk's space and permissions."
-                ) from error
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(f"{json.dumps(line)}\n")
+            except OSError:
+                os.truncate(path, size)
+                raise
 
-        self._mesh.on_lead(guarded)
+    def write_buffer(self, epoch: int, content: bytes) -> None:
+        """Numbered as in llama-rlhf, from 0."""
+        durable.write(self._log_dir / f"buffer_{epoch - 1}.bin", lambda draft: draft.write_bytes(content))
+
+    def write_evaluation(self, results: Sequence[Line], evaluations: Sequence[Line]) -> None:
+        """The last of the `evaluations` is that of the `results`."""
+        newest = self._log_dir / evaluations[-1]["results_file"]
+        durable.write_json(newest, results)
+        with durable.writing(self._log_dir):
+            for attempt in self._log_dir.glob(f"results-epoch-{evaluations[-1]['epoch']}-*.json"):
+                if attempt != newest:
+                    attempt.unlink()
+        durable.write_json_lines(self._log_dir / EVALUATIONS_FILE, evaluations)
+
+    def point_latest(self, round_dir: Path) -> None:
+        for role, save_dir in self._paths.save_dirs.items():
+            target = os.path.relpath((round_dir / role).resolve(), save_dir.resolve())
+            self._refuse_foreign(save_dir / LATEST)
+            durable.write(save_dir / LATEST, partial(_link_or_copy, target, round_dir / role))
+
+    def save_epoch(self, epoch: int, round_dir: Path, *, replace: bool) -> None:
+        for role, save_dir in self._paths.save_dirs.items():
+            self._refuse_foreign(folder := epoch_dir(save_dir, epoch))
+            if replace or not folder.exists():
+                durable.write(folder, partial(_copy_checkpoint, round_dir / role))
+
+    def keep_last_epochs(self, count: int, newest: int) -> None:
+        for save_dir in self._paths.save_dirs.values():
+            for epoch, folder in list(saved_epochs(save_dir)):
+                if epoch <= newest - count and is_from_run(folder, self._run_id) and not folder.is_symlink():
+                    durable.remove(folder)
+
+    def _refuse_foreign(self, path: Path) -> None:
+        if path.exists() and not is_from_run(path, self._run_id):
+            raise RotaError(f"{path} has appeared, and this run did not write it. Move it away, and run again.")
+
+    def _read_lines(self, name: str) -> list[Line]:
+        lines = []
+        with contextlib.suppress(FileNotFoundError):
+            for text in (self._log_dir / name).read_bytes().splitlines():
+                with contextlib.suppress(ValueError):
+                    lines.append(json.loads(text))
+        return [line for line in lines if isinstance(line, dict)]
+
+
+def _copy_checkpoint(source: Path, target: Path) -> None:
+    """Without its seal: it is the user's, who may edit it."""
+    target.mkdir()
+    for file in source.iterdir():
+        if file.name not in (durable.CHECKSUMS_FILE, CONTENT_FILE):
+            shutil.copyfile(file, target / file.name)
+
+
+def _link_or_copy(target: str, source: Path, link: Path) -> None:
+    try:
+        link.symlink_to(target)
+    except OSError:  # a file system without links
+        _copy_checkpoint(source, link)

@@ -1,33 +1,41 @@
 """Graders: whether a response's answer is the label's."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from rota.errors import RotaError, did_you_mean
-from rota.tasks.numbers import final_number
+from rota.tasks.choices import CHOICE
+from rota.tasks.exact import EXACT
+from rota.tasks.grader import Grade, Grader, by_label
+from rota.tasks.maths import MATH
+from rota.tasks.numbers import NUMBER, ONLY_A_NUMBER
+from rota.tasks.verdicts import VERDICTS
+
+__all__ = ["GRADERS", "Grade", "grade", "grader_of"]
+
+GRADERS: dict[str, Grader] = {
+    "gsm8k": NUMBER,
+    "svamp": NUMBER,
+    "asdiv": by_label(ONLY_A_NUMBER, *VERDICTS, EXACT),  # a few of its answers are names, times or yes and no
+    "math": MATH,
+    "mmlu": CHOICE,
+    "arc": CHOICE,
+    "csqa": CHOICE,
+    "agieval": CHOICE,
+    "bbh": by_label(*VERDICTS, CHOICE, ONLY_A_NUMBER, EXACT),
+    "exact": EXACT,
+}
 
 
-@dataclass(frozen=True)
-class Grade:
-    correct: bool
-    predict: str | None  # the answer that was read; None if there was none
-
-
-# Each task reads a text's answer in a canonical form, so that equal values are equal strings.
-_READERS: dict[str, Callable[[str], str | None]] = {"gsm8k": final_number}
-
-
-def read_answer(task: str, text: str) -> str | None:
-    if task.lower() not in _READERS:
-        hint = did_you_mean(task, _READERS) or f" The tasks are: {', '.join(_READERS)}."
+def grader_of(task: str) -> Grader:
+    if (name := str(task).strip().lower()) not in GRADERS:
+        hint = did_you_mean(name, GRADERS) or f" The tasks are: {', '.join(GRADERS)}."
         raise RotaError(f"There is no task '{task}'.{hint}")
-    return _READERS[task.lower()](text)
+    return GRADERS[name]
 
 
 def grade(task: str, output: str, label: str | float) -> Grade:
     """Compare the answer in `output` with `label`, as the grader of `task` does."""
-    expected = read_answer(task, str(label))
-    if expected is None:
-        raise RotaError(f"The {task} grader finds no answer in the label {label!r}.")
-    predict = read_answer(task, output)
-    return Grade(correct=predict == expected, predict=predict)
+    grader = grader_of(task)
+    if label is None or grader.read_label(str(label)) is None:
+        raise RotaError(f"The {task} grader finds no answer in the label {label!r:.80}.")
+    if not isinstance(output, str):
+        raise RotaError(f"The output to grade should be text, but is {output!r:.80}.")
+    return grader.judge(output, str(label))

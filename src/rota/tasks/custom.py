@@ -8,10 +8,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rota.config.train import RewardFunction
+from rota.config.values import RewardFunction
 from rota.errors import RotaError, did_you_mean
 
 _SIGNATURE = "NAME(prompts, responses, records), returning one number per response"
+
+
+class RewardFailure(RotaError):
+    """The source of reward is at fault. If that is a function, the run may resume with a mended one."""
+
+
+def describe_reward_function(source: str | RewardFunction) -> str:
+    """Its name and its source code, as far as that can be had: what must not change in the middle of a run."""
+    if isinstance(source, str):
+        file, _, name = source.rpartition(":")
+        return f"{name}\n{Path(file).read_text(errors='replace')}"
+    try:
+        return f"{source.__name__}\n{inspect.getsource(source)}"
+    except (AttributeError, OSError, TypeError):
+        return getattr(source, "__name__", type(source).__name__)
 
 
 def load_reward_function(source: str | RewardFunction) -> RewardFunction:
@@ -33,14 +48,14 @@ def call_reward_function(
     """`where` names each record in messages."""
     try:
         result = function(prompts, responses, records)
+        result = list(result) if isinstance(result, Iterator) else result
     except Exception as error:
-        raise RotaError(f"The reward function raised {_describe(error)}") from error
+        raise RewardFailure(f"The reward function raised {_describe(error)}") from error
     rewards = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
-    if not isinstance(rewards, list | tuple | Iterator):
-        raise RotaError(f"The reward function returned {result!r:.60}. It should be {_SIGNATURE}.")
-    rewards = list(rewards)
+    if not isinstance(rewards, list | tuple):
+        raise RewardFailure(f"The reward function returned {result!r:.60}. It should be {_SIGNATURE}.")
     if len(rewards) != len(where):
-        raise RotaError(f"The reward function returned {len(rewards)} rewards for {len(where)} responses.")
+        raise RewardFailure(f"The reward function returned {len(rewards)} rewards for {len(where)} responses.")
     return [_number(reward, place) for reward, place in zip(rewards, where, strict=True)]
 
 
@@ -48,7 +63,7 @@ def _number(reward: Any, where: str) -> float:
     try:
         return float(reward)
     except (TypeError, ValueError, OverflowError):
-        raise RotaError(f"The reward function gave {reward!r:.60} for {where}, which is not a number.") from None
+        raise RewardFailure(f"The reward function gave {reward!r:.60} for {where}, which is not a number.") from None
 
 
 def _import(source: str) -> RewardFunction:

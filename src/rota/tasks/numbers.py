@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from decimal import Context, Decimal
 from fractions import Fraction
 
+from rota.tasks.grader import comparing
+
 _MAX_DIGITS = 100
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}(?!\d))?|\.\d+"
 _NUMBER = rf"(?:\d+ (?=\d+/\d))?(?:{_DECIMAL})(?: ?/ ?(?:{_DECIMAL}))?"
@@ -17,7 +19,7 @@ _TERM = re.compile(
 )
 _NOT_AN_ANSWER = ("not ", "n't ", "\\sqrt{")
 _MARKER = re.compile(
-    r"(?P<heading>####|\banswer[ *]{0,4}:)|\\boxed|\banswer (?:is\b|=|would be|will be)", re.IGNORECASE
+    r"(?P<heading>####|\banswer[ *]{0,4}:)|\\boxed|<answer>|\banswer (?:is\b|=|would be|will be)", re.IGNORECASE
 )
 _MARKED = re.compile(rf"(?:{_MARKER.pattern})(?:[\s*:{{]|\\text(?:bf)?|about|approximately){{0,8}}", re.IGNORECASE)
 # At most a unit follows in the sentence. "1. Find the cost" is a list's number, and no answer.
@@ -30,6 +32,9 @@ _BETWEEN_GUESSES = re.compile(
     re.IGNORECASE,
 )
 _NEW_CLAUSE = re.compile(r"(?:, |,? and )[\d.,/]+ [a-z]")
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+# As labels, an accountant's negative numbers, a time and a spreadsheet's #DIV/0! would each be read as another number.
+_MISLEADING_LABEL = re.compile(r"\(\S*\d\)|\S*\d-|\d+(:\d+)+|#[A-Z]\S*")
 _NOTATION = [
     (re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}"), r"\1/\2"),
     (re.compile(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u202f\u2009])(?=\d{3})"), ","),
@@ -55,6 +60,7 @@ def final_number(text: str) -> str | None:
 
     Equal values give equal strings. Unfinished arithmetic and a list of guesses give None.
     """
+    text = text.translate(_FULL_WIDTH)
     for pattern, replacement in _NOTATION:
         text = pattern.sub(replacement, text)
     text = _without_asides(text)
@@ -161,3 +167,16 @@ def _are_listed(text: str, left: _Term, right: _Term) -> bool:
 def _canonical(value: Fraction) -> str:
     decimal = Context(prec=4 * _MAX_DIGITS).divide(Decimal(value.numerator), Decimal(value.denominator))
     return f"{decimal:f}" if decimal == value else str(value)
+
+
+def only_number(text: str) -> str | None:
+    """The number of a text that has nothing else but a currency or a unit, as in ASDiv's "9 (apples)"."""
+    is_alone = re.fullmatch(rf"\s*[-\u2212$]{{0,2}}{_NUMBER}%?(?: ?\([^()]*\)| [a-zA-Z]+)?\s*", text[:300])
+    return final_number(text) if is_alone else None
+
+
+def _read_label(label: str) -> str | None:
+    return None if _MISLEADING_LABEL.fullmatch(label.strip()) else final_number(label)
+
+
+NUMBER, ONLY_A_NUMBER = comparing(_read_label, final_number), comparing(only_number, final_number)

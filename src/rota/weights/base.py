@@ -58,6 +58,15 @@ class BaseWeights:
         self.close()
         return stacks
 
+    def check_values(self, dtype: torch.dtype) -> None:
+        """Read every weight once."""
+        for name, stored in self.tensors.items():
+            extremes = torch.stack(torch.aminmax(stored.read()))
+            self.close()
+            if not extremes.to(dtype).isfinite().all():
+                cure = "Use a wider --dtype" if extremes.isfinite().all() else "Copy or download the checkpoint again"
+                raise RotaError(f"{self.location.name}: {name} has values that are not finite in {dtype}. {cure}.")
+
     def fingerprint(self) -> str:
         """Tells fine-tunes of one shape apart, from a few rows. It is the same in every format."""
         digest = hashlib.sha256()

@@ -8,7 +8,7 @@ from rota.errors import RotaError, first_few
 from rota.model.adapter import AdapterWeights, HeadWeights
 from rota.weights import peft
 from rota.weights.base import BaseWeights
-from rota.weights.hub import Location, locate
+from rota.weights.hub import Location, Locator
 from rota.weights.huggingface import open_hugging_face, weight_files
 from rota.weights.manifest import Manifest
 from rota.weights.meta import open_meta, shard_files
@@ -20,6 +20,7 @@ class Checkpoint:
     base: BaseWeights
     adapter: AdapterWeights  # empty for a plain language model
     folders: tuple[Path, ...]  # where its tokenizer may be, nearest first
+    manifest: Manifest | None = None  # if Rota wrote it
 
     @property
     def stop_ids(self) -> set[int]:
@@ -30,11 +31,12 @@ class Checkpoint:
         return {ids} if isinstance(ids, int) else set(ids or [])
 
 
-def open_checkpoint(name: str, config_file: str | None = None) -> Checkpoint:
-    location = locate(name)
+def open_checkpoint(name: str, config_file: str | None = None, locator: Locator | None = None) -> Checkpoint:
+    locator = locator or Locator()
+    location = locator.locate(name)
     config = Settings.read(Path(config_file)) if config_file else None
     is_adapter = (location.folder / peft.CONFIG_FILE).is_file()
-    checkpoint = _open_adapter(location, config) if is_adapter else _open_model(location, config)
+    checkpoint = _open_adapter(location, config, locator) if is_adapter else _open_model(location, config)
     checkpoint.base.close()
     return checkpoint
 
@@ -58,14 +60,16 @@ def _open_model(location: Location, config: Settings | None) -> Checkpoint:
         # Meta's downloads of Llama 1 and 2 keep the tokenizer one folder up.
         above = [folder.parent] if (folder.parent / "tokenizer.model").is_file() else []
         return Checkpoint(base, adapter, (folder, *above))
-    inner = sorted(str(path) for pattern in ("epoch-*", "actor/epoch-*") for path in folder.glob(pattern))
+    inner = sorted(
+        str(path) for pattern in ("latest", "actor/latest", "epoch-*", "actor/epoch-*") for path in folder.glob(pattern)
+    )
     raise RotaError(
         f"{location.name} holds no weights: no model.safetensors, consolidated.00.pth or {peft.CONFIG_FILE}."
         + (f" Did you mean one of {first_few(inner)}?" if inner else "")
     )
 
 
-def _open_adapter(location: Location, config: Settings | None) -> Checkpoint:
+def _open_adapter(location: Location, config: Settings | None, locator: Locator) -> Checkpoint:
     adapter_config = Settings.read(location.folder / peft.CONFIG_FILE)
     manifest = Manifest.read(location.folder)
     cure = f"Set base_model_name_or_path in {adapter_config.where} to the model that it was trained on."
@@ -73,7 +77,7 @@ def _open_adapter(location: Location, config: Settings | None) -> Checkpoint:
     if not base_name:
         raise RotaError(f"The adapter {location.name} does not name its base. {cure}")
     try:
-        base_location = locate(base_name, adapter_config.values.get("revision"))
+        base_location = locator.locate(base_name, adapter_config.values.get("revision"))
     except RotaError as error:
         raise RotaError(f"The base of the adapter {location.name} was not found. {error} {cure}") from None
     if config is None and manifest:
@@ -91,4 +95,4 @@ def _open_adapter(location: Location, config: Settings | None) -> Checkpoint:
         raise RotaError(f"{base_name} has LoRA weights of its own, so it cannot also be the base of {location.name}.")
     # Rota's adapter for shards with LoRA keys is those factors trained further, so it replaces them.
     adapter = replace(adapter, head=adapter.head or model.adapter.head)
-    return Checkpoint(model.base, adapter, (location.folder, *model.folders))
+    return Checkpoint(model.base, adapter, (location.folder, *model.folders), manifest)

@@ -1,5 +1,6 @@
 """Tensor files, read through a memory map."""
 
+import os
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 
 from rota.errors import RotaError
+
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 4096
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class TensorFile:
             shapes = {key: tensor.shape for key, tensor in mapped.items()}
         self.close()
         return {key: StoredTensor(tuple(shape), partial(self._read, key)) for key, shape in shapes.items()}
+
+    def sample(self) -> bytes:
+        """Blocks from all over the file: enough to tell a changed one, without reading gigabytes."""
+        size = self.path.stat().st_size
+        with self.path.open("rb") as file:
+            starts = range(0, size, max(size // _SAMPLED_BLOCKS, _BLOCK_BYTES))
+            return b"".join(os.pread(file.fileno(), _BLOCK_BYTES, start) for start in starts)
 
     def close(self) -> None:
         self._mapped = None

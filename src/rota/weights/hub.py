@@ -1,7 +1,7 @@
 """From a folder name or a hub id to a folder on disk."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,20 @@ class Location:
     folder: Path
     name: str  # a hub id or an absolute path: what finds the model again
     revision: str | None = None
+
+
+class Locator:
+    """Finds a hub id at the revision at which it first did, even in an earlier process."""
+
+    def __init__(self, revisions: Mapping[str, str] | None = None) -> None:
+        self.revisions = dict(revisions or {})
+
+    def locate(self, name: str, revision: str | None = None, *, with_weights: bool = True) -> Location:
+        key = f"{name}@{revision}" if revision else name
+        location = locate(name, self.revisions.get(key, revision), with_weights=with_weights)
+        if location.revision:
+            self.revisions[key] = location.revision
+        return location
 
 
 def locate(name: str, revision: str | None = None, *, with_weights: bool = True) -> Location:

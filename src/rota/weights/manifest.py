@@ -1,7 +1,8 @@
 """rota.json: what one of Rota's checkpoints records beyond a PEFT adapter."""
 
+from datetime import date
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -10,6 +11,8 @@ from rota.errors import RotaError
 
 MANIFEST_FILE = "rota.json"
 FORMAT_VERSION = 1
+
+Versioned = TypeVar("Versioned", bound=BaseModel)
 
 
 class Manifest(BaseModel):
@@ -22,23 +25,32 @@ class Manifest(BaseModel):
     value_bias: float = 0.0
     reward_mean: float = 0.0
     reward_deviation: float = 1.0
+    run_id: str | None = None  # only that run may replace or remove the checkpoint
+    prompting: dict[str, Any] = {}  # the flags that it was evaluated with
+    today: date | None = None  # as its chat template had it
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        path = folder / MANIFEST_FILE
-        if not path.is_file():
-            return None
-        content = read_json_object(path)
-        if content.get("format_version") != FORMAT_VERSION:
-            raise RotaError(
-                f"{path} has format version {content.get('format_version')}, and this Rota reads version "
-                f"{FORMAT_VERSION}. Upgrade Rota."
-            )
-        try:
-            return cls(**content)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise RotaError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}.") from None
+        return read_versioned(cls, folder / MANIFEST_FILE)
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def read_versioned(kind: type[Versioned], path: Path) -> Versioned | None:
+    if not path.is_file():
+        return None
+    try:
+        content = read_json_object(path)
+    except RotaError as error:
+        raise RotaError(f"{error} It is damaged: restore it from a copy.") from None
+    if content.get("format_version") != FORMAT_VERSION:
+        raise RotaError(
+            f"{path} has format version {content.get('format_version')}, and this Rota reads version "
+            f"{FORMAT_VERSION}. Upgrade Rota."
+        )
+    try:
+        return kind(**content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise RotaError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}.") from None

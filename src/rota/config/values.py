@@ -1,0 +1,117 @@
+"""The kinds of value that flags take."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+
+from rota.config.text import plain_name
+
+Records = Sequence[Mapping[str, Any]]
+RewardFunction = Callable[[list[str], list[str], list[dict[str, Any]]], Sequence[float]]
+Pooling = Literal["last", "mean", "dense"]
+
+# A run can go on under new values of these, since its shapes, its place in the data and its samples stay valid.
+CHANGEABLE = (
+    *("lr", "critic_lr", "first_round_lr_scale", "max_batch_size", "inner_epochs", "dtype"),
+    *("reward_fn", "truncation_penalty", "kl_coef", "clip_range", "value_clip", "gamma", "gae_lambda"),
+)
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def _path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError("should be a path")
+    return os.path.expanduser(value)  # noqa: PTH111 - Path would rewrite './model' into a hub id
+
+
+def _path_or_records(value: Any) -> str | Records:
+    return list(value) if isinstance(value, list | tuple) else _path(value)
+
+
+def _reward_function(value: Any) -> str | RewardFunction:
+    if callable(value):
+        return value
+    file, _, name = str(value).rpartition(":")
+    if not file or not name.isidentifier():
+        raise ValueError("should look like FILE.py:NAME")
+    return f"{_path(file)}:{name}"
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _rollout_size(value: Any) -> int | str:
+    text = str(value).lower()
+    if text != "all" and not (text.isdecimal() and int(text) > 0):
+        raise ValueError("should be a positive whole number, or 'all'")
+    return text if text == "all" else int(text)
+
+
+def _lora_rank(rank: int) -> int:
+    if rank < 1:
+        raise ValueError("should be at least 1: Rota trains LoRA adapters, not all weights")
+    return rank
+
+
+def _temperature(temperature: float) -> float:
+    if temperature <= 0:
+        raise ValueError("should be above 0; for greedy rollouts use --top_k 1")
+    return temperature
+
+
+def _prompt_template(template: str) -> str:
+    if "{instruction}" not in template:
+        raise ValueError("should contain {instruction}")
+    return template
+
+
+def _dtype_name(value: Any) -> Any:
+    name = str(value).lower()
+    return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(name, name)
+
+
+def _seconds(value: Any) -> float:
+    """Two fields are refused: SLURM reads 1:30 as minutes and seconds, and people as hours and minutes."""
+    text = re.sub(r"^(\d+):(\d\d):(\d\d)$", r"\1h\2m\3s", str(value).lower().replace(" ", ""))
+    text += "s" if re.fullmatch(r"[\d.]+", text) else ""
+    part = r"(\d+(?:\.\d+)?)([dhms])"
+    seconds = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(part, text))
+    if not re.fullmatch(f"({part})+", text) or not seconds:
+        raise ValueError("should be a time above 0: seconds, or as in 90m, 1h30m or 1:30:00")
+    return seconds
+
+
+def _changeable_flags(value: Any) -> tuple[str, ...]:
+    names = value if isinstance(value, list | tuple) else str(value).split(",")
+    flags = tuple(plain_name(name) for name in names)
+    if not set(flags) <= set(CHANGEABLE):
+        raise ValueError(f"should name some of {', '.join(CHANGEABLE)}")
+    return flags
+
+
+Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+PathText = Annotated[str, PlainValidator(_path)]
+RecordSource = Annotated[str | Records, PlainValidator(_path_or_records)]
+RewardSource = Annotated[str | RewardFunction, PlainValidator(_reward_function)]
+Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Number = Annotated[float, BeforeValidator(_not_a_bool)]
+Count = Annotated[Integer, Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+LoraRank = Annotated[Integer, AfterValidator(_lora_rank)]
+RolloutSize = Annotated[int | Literal["all"], PlainValidator(_rollout_size)]
+Temperature = Annotated[Number, AfterValidator(_temperature)]
+PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]
+Dtype = Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
+Seconds = Annotated[float, PlainValidator(_seconds)]
+ChangeableFlags = Annotated[tuple[str, ...], PlainValidator(_changeable_flags)]
+Task = Annotated[
+    Literal["gsm8k", "svamp", "asdiv", "math", "mmlu", "arc", "csqa", "bbh", "agieval", "exact"], Lowercase
+]

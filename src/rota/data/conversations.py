@@ -1,0 +1,42 @@
+"""Prompts that are chat messages."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rota.errors import RotaError
+
+Turns = tuple[Mapping[str, str], ...]
+
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+
+
+def read_conversation(messages: Any, where: str) -> tuple[Turns, str]:
+    """The turns before the last user turn, and its text. A closing assistant turn is the answer, and is left out."""
+    if isinstance(messages, str):  # a table's cell
+        try:
+            messages = json.loads(messages)
+        except (ValueError, RecursionError):
+            raise RotaError(f"{where}: the messages should be a JSON list, but are {messages!r:.60}.") from None
+    if not isinstance(messages, list | tuple):
+        raise RotaError(f"{where}: the prompt should be text or a list of messages, but is {messages!r:.60}.")
+    turns = [_turn(message, where) for message in messages]
+    if turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    if not turns or turns[-1]["role"] != "user" or not turns[-1]["content"].strip():
+        raise RotaError(f"{where}: the messages should end with a user's text, or with one assistant turn after it.")
+    return tuple(turns[:-1]), turns[-1]["content"]
+
+
+def _turn(message: Any, where: str) -> dict[str, str]:
+    fields = message if isinstance(message, Mapping) else {}
+    role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(role, str) or not isinstance(content, str) or fields.get("tool_calls"):
+        raise RotaError(
+            f"{where}: a message should have a role and text as its content, and no images or tool calls, "
+            f"but one is {message!r:.80}."
+        )
+    role = role.strip().lower()
+    return {"role": _ROLES.get(role, role), "content": content}

@@ -1,0 +1,39 @@
+"""What no real record comes near."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rota.errors import RotaError
+
+MAX_RECORD_CHARACTERS = 4_000_000  # about a million tokens
+MAX_NESTING = 64
+
+
+def too_large(where: str) -> RotaError:
+    return RotaError(
+        f"{where}: the record is larger than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+        "Check that its quotes and line ends are whole."
+    )
+
+
+def too_deep(where: str) -> RotaError:
+    return RotaError(f"{where}: the record is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
+
+
+def check_limits(record: Any, where: str) -> None:
+    """A level at a time, so that a record which holds itself is refused too."""
+    level, size = [record], 0
+    for _ in range(MAX_NESTING + 1):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                size += len(value)
+            elif isinstance(value, list | tuple | Mapping):
+                size += len(value)
+                below += value.values() if isinstance(value, Mapping) else value
+            if size > MAX_RECORD_CHARACTERS:
+                raise too_large(where)
+        if not below:
+            return
+        level = below
+    raise too_deep(where)

@@ -1,0 +1,23 @@
+"""Parquet, through the `parquet` extra."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rota.errors import RotaError
+
+PARQUET_MAGIC = b"PAR1"
+
+
+def parquet_records(data: bytes, path: Path) -> Iterator[tuple[Any, str]]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise RotaError(f"{path} is Parquet, which needs pyarrow: pip install 'rota-ppo[parquet]'.") from None
+    try:
+        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).iter_batches(batch_size=256)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield row, f"{path}, row {number}"
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise RotaError(f"{path} is not a whole Parquet file ({error}). Copy or download it again.") from None
