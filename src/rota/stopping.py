@@ -11,9 +11,12 @@ import threading
 import time
 from collections.abc import Iterator
 from enum import Enum
+from typing import Any
 
 _SECONDS_TO_FINISH_A_PHASE = 10
 _SECONDS_TO_EXIT = 16  # torchrun and SLURM kill after 30
+
+_replaced_handlers: dict[int, Any] = {}
 
 
 class Cause(Enum):
@@ -53,7 +56,8 @@ class StopWatcher:
             # Python runs a handler only between two calls, but tells of the signal through a socket at once.
             arrivals, wakeup = (undo.enter_context(end) for end in socket.socketpair())
             for number in (signal.SIGINT, signal.SIGTERM) if is_main else ():
-                undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
+                _replaced_handlers[number] = signal.signal(number, self._handle) or signal.SIG_DFL
+            undo.callback(_restore_handlers if is_main else lambda: None)
             if is_main and self._owns_process:
                 wakeup.setblocking(False)
                 undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup.fileno()))
@@ -99,6 +103,32 @@ class StopWatcher:
             if waited > _SECONDS_TO_EXIT and self._owns_process:
                 _tell(str(self.stop(self.cause)))
                 os._exit(self.cause.value)
+
+
+def _restore_handlers() -> None:
+    while _replaced_handlers:
+        signal.signal(*_replaced_handlers.popitem())
+
+
+def _leave_child_alone() -> None:
+    """A reward function may fork, and end its child with SIGTERM. That is not meant for the run."""
+    if _replaced_handlers:
+        signal.set_wakeup_fd(-1)
+        _restore_handlers()
+    signal.pthread_sigmask(signal.SIG_SETMASK, _fork.mask)
+
+
+def _hold_signals() -> None:
+    """Until the child has its own handlers: it may be signalled the moment that it exists."""
+    _fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+
+
+_fork = threading.local()
+os.register_at_fork(
+    before=_hold_signals,
+    after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, _fork.mask),
+    after_in_child=_leave_child_alone,
+)
 
 
 def _tell(text: str) -> None:

@@ -143,6 +143,19 @@ def test_what_is_skipped_or_assumed_is_said(tmp_path):
     assert "skipped: 'Sums'" in said[1]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", 'prompt,label\nQ,"1,2"', "line 2: the label '1,2' is read with a decimal comma"),
+        ("a.csv", "prompt;label\nQ;1,250\nR;none", "line 2: the label '1,250' is read as it stands"),
+        ("a.txt", "id,prompt\n1,Q", "If line 1 is a table's header"),
+    ],
+)
+def test_a_doubtful_reading_is_said(tmp_path, name, content, warning):
+    read(tmp_path, name, content, warn=(said := []).append)
+    assert [warning in text for text in said] == [True]
+
+
 def test_a_folder_or_a_glob_is_read_in_the_order_of_its_numbers(tmp_path):
     for name, content in {
         "p-10.txt": "C",
@@ -167,6 +180,7 @@ def test_a_folder_or_a_glob_is_read_in_the_order_of_its_numbers(tmp_path):
         ("a.csv", "prompt,label,\nOne, two,2", "line 2: the row has 3 cells"),
         ("a.csv", 'prompt,label\n"Q,1\nR,2', "line 2: a quote in this row is not closed"),
         ("a.csv", 'prompt\n"Q\nR', "line 2: a quote"),
+        ("a.tsv", 'prompt\tlabel\n"Hi\t1\nQ\t2\nHe is 5"\t3', "line 2: this could be one row"),
         ("a.csv", "prompt,Prompt\nQ,R", "line 1: two columns are named"),
         ("a.csv", "prompt,label\n,1", "line 2: the record has no prompt"),
         ("a.csv", "prompt;label\nQ;7\nR;1,250", "line 3: the label '1,250' could be a decimal"),

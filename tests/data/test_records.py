@@ -40,6 +40,10 @@ def test_arrays_and_lines_give_the_same_records_with_their_lines(tmp_path, conte
         ({"question": "Q", "answer": "48/2 = 24\n#### 1,072"}, "Q", "1,072"),
         ({"instruction": "Add", "input": "1, 2", "label": 0}, "Add\n\n1, 2", "0"),
         ({"prompt": "Q", "label": None}, "Q", None),
+        ({"question": "Q", "A": "w", "B": "x", "C": "y", "D": "z", "answer": "B"}, "Q\nA. w\nB. x\nC. y\nD. z", "B"),
+        ({"prompt": "Q", "choices": [{"label": "1", "text": "x"}], "answerKey": "1"}, "Q\nA. x", "A"),
+        ({"prompt": "Q A) x B) y", "options": ["x", "y"], "answer": "B"}, "Q A) x B) y", "B"),
+        ({"problem": "Q", "solution": "We add them and so get 3."}, "Q", None),
         ({"instruction": "Q", "question": "R", "label": float("nan"), "answer": 2}, "Q", "2"),
         ({"problem": "Q", "solution": r"Not \boxed{1}, but $\boxed{\frac{1}{2}}$."}, "Q", r"\frac{1}{2}"),
         ({"prompt": "Q", "messages": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, "Q", None),
@@ -87,6 +91,27 @@ def test_keys_name_other_fields_and_reach_into_objects():
     assert (record.instruction, record.label) == ("Q", "7")
     with pytest.raises(RotaError, match="Did you mean instruction"):
         read_records([fields], "train_file", Keys("instructions"))
+
+
+def test_choices_beside_a_nested_question_are_found():
+    fields = {"question": {"stem": "Q", "choices": [{"label": "A", "text": "x"}]}, "answerKey": "A"}
+    assert read_records([fields], "train_file", Keys("question.stem"))[0].instruction == "Q\nA. x"
+    with pytest.raises(RotaError, match="the choices should be a list"):
+        read_records([{"question": "Q", "choices": {"text": ["x"], "label": 5}}], "train_file")
+
+
+@pytest.mark.parametrize(
+    ("fields", "warnings"),
+    [
+        ({"prompt": "Q", "input": "1, 2", "system": "Be brief"}, ["'input' is not part", "'system' is not part"]),
+        ({"question": "Q", "label": "algebra", "answer": 18}, ["'label' is taken"]),
+        ({"question": "Q", "context": "C", "choices": ["x"], "label": "18", "answer": "9 * 2\n#### 18"}, []),
+    ],
+)
+def test_a_field_that_looks_needed_and_is_not_used_is_named(fields, warnings):
+    said = []
+    read_records([fields], "train_file", warn=said.append)
+    assert all(expected in text for expected, text in zip(warnings, said, strict=True))
 
 
 def test_the_demos_sets_are_right_and_share_no_fact():

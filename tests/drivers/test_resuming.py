@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from datetime import date, timedelta
+from functools import partial
 
 import peft
 import pytest
@@ -160,6 +161,8 @@ def test_only_the_runs_own_old_checkpoints_are_pruned(run, train, tmp_path):
     (saves / "epoch-9" / "consolidated.00.pth").write_text("llama-rlhf's")
     run(actor_save_dir=saves, epochs=3, keep_last=2)
     assert sorted(path.name for path in saves.glob("epoch-*")) == ["epoch-2", "epoch-3", "epoch-9"]
+    run(actor_save_dir=saves, epochs=3, keep_last=1)
+    assert sorted(path.name for path in saves.glob("epoch-*")) == ["epoch-3", "epoch-9"]
     assert sorted(path.name for path in (tmp_path / "run" / "state").iterdir()) == [
         "round-00005",
         "round-00006",
@@ -198,3 +201,14 @@ def test_an_update_that_overflows_is_never_saved(run, tmp_path):
     with pytest.raises(RotaError, match="--allow_changes lr"):
         run(lr=1e39, critic_lr=1e-3, first_round_lr_scale=1, inner_epochs=1)
     assert not list((tmp_path / "run").glob("*/latest"))
+    result = run(lr=1e-4, allow_changes="lr", first_round_lr_scale=1, inner_epochs=1)
+    assert flat_adapter(result.actor_dir).isfinite().all()
+
+
+def test_a_partial_is_compared_by_its_function_and_its_values(run):
+    def scaled(prompts, responses, records, by):
+        return [by * reward for reward in count_digits(prompts, responses, records)]
+
+    assert run(reward_fn=partial(scaled, by=2)) == run(reward_fn=partial(scaled, by=2))
+    with pytest.raises(RotaError, match="--reward_fn has other content"):
+        run(reward_fn=partial(scaled, by=3))

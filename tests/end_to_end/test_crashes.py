@@ -28,6 +28,15 @@ def reward(prompts, responses, records):
         time.sleep(float(os.environ["PAUSE"]))
     return [sum(map(str.isdigit, response)) / 4 for response in responses]
 """
+FORKING_REWARD = """
+import multiprocessing, time
+def reward(prompts, responses, records):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+    child.start()
+    child.terminate()
+    child.join()
+    return [child.exitcode] * len(responses)
+"""
 LIMIT_FILE_SIZE = """
 import resource, signal, sys
 from rota.cli.main import main
@@ -154,8 +163,16 @@ def test_the_time_limit_ends_all_ranks_without_an_error(job):
     assert (finished.stdout + finished.stderr).count("Stopped by --max_time") == 1
 
 
-def test_the_slurm_script_requeues_a_job_that_runs_out_of_time(job):
-    """With a stand-in for scontrol."""
+def test_a_reward_function_may_terminate_its_own_children(job):
+    (job.folder / "reward.py").write_text(FORKING_REWARD)
+    succeed(PPO_TRAIN, *job.words, timeout=60)
+    assert {line["reward_mean"] for line in read_lines(job.log_dir / "metrics.jsonl")} == {-signal.SIGTERM}
+
+
+@pytest.mark.parametrize(("number", "asked"), [(signal.SIGUSR1, "requeue 77\n"), (signal.SIGTERM, "")])
+def test_the_slurm_script_survives_the_time_limit_and_pre_emption(job, number, asked):
+    """With a stand-in for scontrol. SLURM itself requeues a job that it pre-empts."""
+    (job.folder / "asked").touch()
     scontrol = job.folder / "scontrol"
     scontrol.write_text(f'#!/bin/sh\necho "$@" > {job.folder}/asked\n')
     scontrol.chmod(0o755)
@@ -164,9 +181,9 @@ def test_the_slurm_script_requeues_a_job_that_runs_out_of_time(job):
     command = [ROOT / "scripts" / "slurm.sbatch", *job.words]
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as batch:
         job.wait_for_the_pause(batch)
-        batch.send_signal(signal.SIGUSR1)
+        batch.send_signal(number)
         batch.communicate(timeout=30)
-    assert (job.folder / "asked").read_text() == "requeue 77\n"
+    assert (job.folder / "asked").read_text() == asked
     assert len(read_lines(job.log_dir / "metrics.jsonl")) < 3
     job.assert_resumes()
 

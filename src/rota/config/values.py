@@ -15,7 +15,7 @@ Pooling = Literal["last", "mean", "dense"]
 
 # A run can go on under new values of these, since its shapes, its place in the data and its samples stay valid.
 CHANGEABLE = (
-    *("lr", "critic_lr", "first_round_lr_scale", "max_batch_size", "inner_epochs", "dtype"),
+    *("lr", "critic_lr", "first_round_lr_scale", "max_batch_size", "inner_epochs", "dtype", "label_file"),
     *("reward_fn", "truncation_penalty", "kl_coef", "clip_range", "value_clip", "gamma", "gae_lambda"),
 )
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}

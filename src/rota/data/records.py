@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from string import ascii_uppercase
 from typing import Any
 
 from rota.boxes import boxes
 from rota.config.values import Records
+from rota.data.choices import with_choices
 from rota.data.conversations import Turns, read_conversation
 from rota.data.fields import Keys, find
 from rota.data.formats.limits import check_limits
@@ -16,6 +16,8 @@ from rota.data.sources import find_files, read_file
 from rota.errors import RotaError, did_you_mean, first_few
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_BEFORE_A_QUESTION = ("passage", "body", "context")
+_OFTEN_PART_OF_A_PROMPT = (*_BEFORE_A_QUESTION, "input", "system", "history", "choices", "options")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,21 @@ def read_records(
     records = [_record(fields, where, keys) for fields, where in _located(source, flag, keys, warn)]
     if not records:
         raise RotaError(f"--{flag} {source} holds no records.")
+    _warn_of_unused_fields(records[0], keys, warn)
     return records
+
+
+def _warn_of_unused_fields(record: Record, keys: Keys, warn: Callable[[str], object]) -> None:
+    for name, value in find(record.fields, _OFTEN_PART_OF_A_PROMPT).items():
+        parts = [value] if isinstance(value, str) else value.get("text", []) if isinstance(value, Mapping) else value
+        is_used = isinstance(parts, list) and all(isinstance(p, Mapping) or str(p) in record.instruction for p in parts)
+        if not is_used and name not in keys.prompts:
+            warn(
+                f"{record.where}: '{name}' is not part of the prompt. If it should be, put it into the prompt's field."
+            )
+    labels = find(record.fields, ["label", "answer"])
+    if not keys.label_key and len({str(label).rpartition("####")[2].strip() for label in labels.values()}) > 1:
+        warn(f"{record.where}: 'label' is taken as the label, and not 'answer'. --label_key chooses.")
 
 
 def _located(source: str | Records, flag: str, keys: Keys, warn: Callable[[str], object]) -> Iterator[tuple[Any, str]]:
@@ -55,7 +71,9 @@ def _record(fields: Any, where: str, keys: Keys) -> Record:
     if key == "instruction" and not keys.prompt_key:
         instruction = "\n\n".join([instruction, *map(str, find(fields, ["input"]).values())])  # Alpaca's form
     elif key == "question" and not keys.prompt_key:
-        instruction, label = _whole_question(instruction, label, fields, where)
+        instruction = "\n".join([*map(str, find(fields, _BEFORE_A_QUESTION).values()), instruction])
+    if key != "instruction":  # which llama-rlhf's files hold whole
+        instruction, label = with_choices(instruction, label, fields, key, where)
     if _SURROGATE.search(instruction) or any(_SURROGATE.search(turn["content"]) for turn in history):
         raise RotaError(f"{where}: '{key}' holds half of a surrogate pair, which is not text.")
     return Record(instruction, label, fields, where, history)
@@ -88,28 +106,13 @@ def _label(fields: Mapping[str, Any], keys: Keys) -> str | None:
         text = json.dumps(label, ensure_ascii=False, default=str) if isinstance(label, list | dict) else str(label)
         if key == "solution" and (found := boxes(text)):
             return found[-1].content or None
+        if (
+            key == "solution"
+            and "####" not in text
+            and re.search(r"[a-z]{3} \w+ [a-z]{2}", text)
+            and not keys.label_key
+        ):
+            return None  # working, with no answer marked in it
         # GSM8K's answers are worked solutions that end in "#### 18".
         return text.rpartition("####")[2].strip() or None
     return None
-
-
-def _whole_question(question: str, label: str | None, fields: Mapping[str, Any], where: str) -> tuple[str, str | None]:
-    """Benchmarks keep a question's passage and its choices apart from it. The label then becomes a letter."""
-    lines = [*map(str, find(fields, ["passage", "body"]).values()), question]
-    for choices in find(fields, ["choices", "options"]).values():
-        if isinstance(choices, str):
-            lines.append(choices)
-            continue
-        if isinstance(choices, Mapping) and "text" in choices:  # ARC's and CSQA's
-            names, texts = choices.get("label") or [], choices["text"]
-        elif isinstance(choices, Mapping):
-            names, texts = list(choices), list(choices.values())
-        else:  # MMLU's answer is a place in the list, from 0
-            names, texts = range(len(ascii_uppercase) if type(fields.get("answer")) is int else 0), choices
-        if not isinstance(texts, list) or len(texts) > len(ascii_uppercase):
-            raise RotaError(f"{where}: the choices should be a list of at most 26, but are {choices!r:.60}.")
-        letters = ascii_uppercase[: len(texts)]
-        for letter, text in zip(letters, map(str, texts), strict=True):
-            lines.append(text if text.startswith((f"({letter})", f"{letter}. ", f"{letter})")) else f"{letter}. {text}")
-        label = dict(zip(map(str, names), letters, strict=False)).get(str(label), label)
-    return "\n".join(lines), label

@@ -36,7 +36,10 @@ def find_files(source: str, warn: Callable[[str], object] = str) -> list[Path]:
         raise RotaError(f"{source} has no prompt files ({', '.join(_SUFFIXES)}){seen}.")
     if others:
         warn(f"In {source}, these are no prompt files, and are skipped: {first_few(others)}.")
-    return [entry for entry in found if is_data[entry]]
+    files = [entry for entry in found if is_data[entry]]
+    if len({split for file in files for split in re.findall("train|test|valid|dev", file.name.lower())}) > 1:
+        warn(f"All of {first_few([file.name for file in files])} in {source} are read, as one set.")
+    return files
 
 
 def read_file(path: Path, keys: Keys, warn: Callable[[str], object]) -> Iterator[tuple[Any, str]]:
@@ -62,6 +65,8 @@ def read_file(path: Path, keys: Keys, warn: Callable[[str], object]) -> Iterator
     if header and len(header.names) == 1 and header.line == lines[0][0]:
         warn(f"{path}, line {header.line} is taken as a header, and is skipped.")
         del lines[0]
+    elif header and header.line == lines[0][0]:
+        warn(f"{path} is read as a prompt on each line. If line {header.line} is a table's header, name the file .csv.")
     return (({keys.prompts[0]: line}, f"{path}, line {number}") for number, line in lines)
 
 

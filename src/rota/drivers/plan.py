@@ -113,10 +113,7 @@ def explaining_paths() -> Iterator[None]:
 
 def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
     """The checks run from the quickest to the slowest: a typo should not wait for a download."""
-    log_dir = Path(config.log_dir)
-    paths = RunPaths(
-        log_dir, Path(config.actor_save_dir or log_dir / "actor"), Path(config.critic_save_dir or log_dir / "critic")
-    )
+    paths = RunPaths.of(config)
     earlier = RunRecord.read(paths.state_dir)
     if is_lead_process():
         for folder in vars(paths).values():

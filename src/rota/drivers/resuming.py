@@ -55,7 +55,7 @@ def describe(plan: Plan) -> RunRecord:
         "critic_ckpt_dir": _digest(_model(cast.critic)),
         "tokenizer_path": _digest(_tokenizer(cast.tokenizer)),
         "chat_template": _digest([plan.prompt_format.chat_template]),
-        "train_file": _digest(_records(plan.training_set, with_fields=bool(config.reward_fn))),
+        "train_file": _digest(_records(plan.training_set, with_fields=False)),
     }
     if plan.held_out:
         contents["label_file"] = _digest(_records(plan.held_out, with_fields=False))
@@ -64,6 +64,7 @@ def describe(plan: Plan) -> RunRecord:
         contents["reward_model_ckpt_dir"] = _digest([*reading, *_model(reward_model.checkpoint)])
     if config.reward_fn:
         contents["reward_fn"] = _digest([describe_reward_function(config.reward_fn)])
+        settings["train_file"] = f"fields {_digest(_records(plan.training_set, with_fields=True))[:16]}"  # it reads all
     return RunRecord(
         run_id=uuid.uuid4().hex,
         today=plan.pins.today,
@@ -91,8 +92,10 @@ def find_start(plan: Plan, record: RunRecord) -> Start:
     if changes and not state.has_work():
         return Start(record, progress, {}, is_new=True)
     allowed = {*(config.allow_changes or ()), *(["reward_fn"] if earlier.reward_fn_failed else [])}
+    if "lr" in allowed and config.critic_lr is None:  # it follows
+        allowed.add("critic_lr")
     if refused := [flag for flag in changes if flag not in allowed]:
-        override = f", or add --allow_changes {','.join(refused)}" if set(refused) <= set(CHANGEABLE) else ""
+        override = f", or add --allow_changes {','.join(changes)}" if set(refused) <= set(CHANGEABLE) else ""
         raise RotaError(
             f"{log_dir} holds a run with other settings: {'; '.join(changes[flag] for flag in refused)}. "
             f"Put that back to resume it, or choose another --log_dir{override}."

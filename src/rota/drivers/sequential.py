@@ -23,7 +23,7 @@ from rota.report.rollouts import buffer_file, rollout_records
 from rota.runtime.journal import FolderJournal, restore_learner
 from rota.runtime.locks import locked
 from rota.runtime.run_folder import RunFolder
-from rota.runtime.run_paths import LATEST, epoch_dir
+from rota.runtime.run_paths import LATEST, RunPaths, epoch_dir
 from rota.runtime.snapshot import Provenance
 from rota.runtime.state import Progress, SavedState
 from rota.stopping import Cause, Stopped, StopWatcher
@@ -44,23 +44,29 @@ class TrainResult:
 
 def run(config: TrainConfig, watcher: StopWatcher) -> TrainResult:
     watcher.advice = "Run the same command again to go on."
-    plan = make_plan(config)
     training = None
     try:
+        plan = make_plan(config)
         with open_mesh(plan.device, plan.tensor_size) as mesh, contextlib.ExitStack() as locks:
             mesh.on_lead(lambda: locks.enter_context(locked(vars(plan.paths).values(), console.warn)))
             training = _Run(plan, mesh, watcher)
             training.complete()
+            if watcher.cause and watcher.cause is not Cause.MAX_TIME:  # or a caller's loop of runs would go on
+                watcher.advice = "The run has finished."
+                raise watcher.stop(watcher.cause)
             return training.result(finished=True)
     except (Stopped, RuntimeError) as error:
         # To the other ranks, one that has stopped in the middle of a phase is a broken connection.
         cause = error.cause if isinstance(error, Stopped) else watcher.cause if world_size() > 1 else None
         if cause is None:
             raise
-        if cause is not Cause.MAX_TIME or training is None:
+        if cause is not Cause.MAX_TIME:
             raise watcher.stop(cause) from None
         console.say(str(watcher.stop(cause)))
-        return training.result(finished=False)
+        if training:
+            return training.result(finished=False)
+        paths = RunPaths.of(config)
+        return TrainResult(paths.log_dir, paths.actor_save_dir / LATEST, paths.critic_save_dir / LATEST, finished=False)
 
 
 class _Run:
@@ -124,6 +130,8 @@ class _Run:
 
     def _open(self, start: resuming.Start) -> list[dict[str, Any]]:
         """What no longer fits the record goes before the record changes."""
+        if self._plan.config.keep_last:  # first, since it may be what makes room
+            self._folder.keep_last_epochs(self._plan.config.keep_last)
         if start.is_new:
             self._folder.forget_false_start()
         self._state.forget_phases(self._progress.rounds + 1, start.keeps)
@@ -180,7 +188,7 @@ class _Run:
                 for role, save_dir in plan.paths.save_dirs.items():
                     console.say(f"The {role} is saved in {epoch_dir(save_dir, epoch)}")
             if plan.config.keep_last:
-                self._folder.keep_last_epochs(plan.config.keep_last, epoch)
+                self._folder.keep_last_epochs(plan.config.keep_last)
 
         self._mesh.on_lead(publish)
         if ends_epoch and plan.held_out and all(line["epoch"] != epoch for line in self._evaluations):

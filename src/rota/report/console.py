@@ -1,20 +1,26 @@
 """Lines for the terminal. Only the first rank prints."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TextIO
 
 from rota.parallel.mesh import is_lead_process
 
 
 def say(text: str) -> None:
     if is_lead_process():
-        print(text, flush=True)
+        _print(text, sys.stdout)
 
 
 def warn(text: str) -> None:
     if is_lead_process():
-        print(f"rota: warning: {text}", file=sys.stderr, flush=True)
+        _print(f"rota: warning: {text}", sys.stderr)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    with contextlib.suppress(OSError):  # a closed pipe or a full log is no reason to end a run
+        print(text, file=stream, flush=True)
 
 
 def say_round(metrics: Mapping[str, Any], rounds: int) -> None:

@@ -92,10 +92,11 @@ class RunFolder:
             if replace or not folder.exists():
                 durable.write(folder, partial(_copy_checkpoint, round_dir / role))
 
-    def keep_last_epochs(self, count: int, newest: int) -> None:
+    def keep_last_epochs(self, count: int) -> None:
         for save_dir in self._paths.save_dirs.values():
-            for epoch, folder in list(saved_epochs(save_dir)):
-                if epoch <= newest - count and is_from_run(folder, self._run_id) and not folder.is_symlink():
+            own = [folder for _, folder in sorted(saved_epochs(save_dir)) if is_from_run(folder, self._run_id)]
+            for folder in own[:-count]:
+                if not folder.is_symlink():
                     durable.remove(folder)
 
     def _refuse_foreign(self, path: Path) -> None:

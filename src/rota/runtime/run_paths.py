@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import permutations
 from pathlib import Path
+from typing import Self
 
+from rota.config.train import TrainConfig
 from rota.errors import RotaError, first_few
 from rota.weights.manifest import Manifest
 
@@ -26,6 +28,12 @@ class RunPaths:
     log_dir: Path
     actor_save_dir: Path
     critic_save_dir: Path
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> Self:
+        log_dir = Path(config.log_dir)
+        actor, critic = config.actor_save_dir or log_dir / "actor", config.critic_save_dir or log_dir / "critic"
+        return cls(log_dir, Path(actor), Path(critic))
 
     @property
     def state_dir(self) -> Path:

@@ -31,7 +31,7 @@ class RunRecord(BaseModel):
         durable.write_lines(state_dir / _FILE, [self.model_dump_json(indent=2)])
 
     def changes_since(self, earlier: Self) -> dict[str, str]:
-        """For each flag that differs, how. One that the earlier version of Rota did not have is no change."""
+        """For each flag that differs, how. A setting that only one of the two has is no change."""
         changes = {
             flag: f"--{flag} was {earlier.settings[flag]!r:.80} and is now {value!r:.80}"
             for flag, value in self.settings.items()

@@ -1,5 +1,6 @@
 """The user's own reward function: loading it, and holding it to its contract."""
 
+import functools
 import importlib.util
 import inspect
 import sys
@@ -23,10 +24,15 @@ def describe_reward_function(source: str | RewardFunction) -> str:
     if isinstance(source, str):
         file, _, name = source.rpartition(":")
         return f"{name}\n{Path(file).read_text(errors='replace')}"
+    if isinstance(source, functools.partial):
+        bound = [*enumerate(source.args), *sorted(source.keywords.items())]
+        plain = [(key, value) for key, value in bound if isinstance(value, str | int | float | None)]
+        return f"{describe_reward_function(source.func)}\n{plain}"
+    named: Any = source if hasattr(source, "__name__") else type(source)
     try:
-        return f"{source.__name__}\n{inspect.getsource(source)}"
-    except (AttributeError, OSError, TypeError):
-        return getattr(source, "__name__", type(source).__name__)
+        return f"{named.__name__}\n{inspect.getsource(named)}"
+    except (OSError, TypeError):
+        return named.__name__
 
 
 def load_reward_function(source: str | RewardFunction) -> RewardFunction:

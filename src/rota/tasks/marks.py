@@ -33,6 +33,6 @@ def marked_answer(text: str) -> str | None:
         return "" if is_guess else content
     for mark in reversed(list(MARK.finditer(text))):
         rest = text[mark.end() : mark.end() + _LONGEST_ANSWER]
-        if answer := re.split(r"\n|</answer>|(?<!\b[MD][rs])(?<!\bMrs)(?<!\b[A-Z])\. (?=[A-Z])", rest)[0]:
-            return answer.strip()
+        if answer := re.split(r"\n|</answer>|(?<!\b[MD][rs])(?<!\b[SM]t)(?<!\bMrs)(?<!\b[A-Z])\. (?=[A-Z])", rest)[0]:
+            return answer.replace("**", "").strip()
     return None

@@ -9,7 +9,10 @@ from rota.tasks.numbers import only_number
 
 _LONGEST_ANSWER = 1000
 # math-verify takes 50% for both 50 and 0.5, which would make it two guesses. Here it is 50, as in GSM8K.
-_DECORATION = re.compile(r"\\?%|\\text\{ ?percent\}|\\left(?!\w)|\\right(?!\w)|\\[!;]|\\?\$|(?<!\\)\\[()\[\]]|\*\*")
+_DECORATION = re.compile(
+    r"\\?%|(?:\\\w+\{ ?)(?:percent(?:age)?|pct) ?\}|percent(?:age)?|pct|"
+    r"\\left(?!\w)|\\right(?!\w)|\\[!;]|\\?\$|(?<!\\)\\[()\[\]]|\*\*"
+)
 # A tower of three powers, or a power or factorial of five digits. Each would take all the time that it is given.
 _HUGE = re.compile(r"(?:\^ ?[{(]? ?\d+ ?){3}|\^ ?[{(]? ?\d{5}|\d{5}!")
 _PLAIN = re.compile(r"-?\d{1,30}(?:\.\d{1,5})?")

@@ -55,9 +55,9 @@ def _opens_a_part(text: str, mention: Mention) -> bool:
 def _unless_guessed(text: str, mentions: Sequence[Mention], index: int) -> str | None:
     for step in 1, -1:
         here = index
-        while 0 <= here + step < len(mentions) and _are_listed(
-            text, *(mentions[i] for i in sorted((here, here + step)))
-        ):
+        while 0 <= here + step < len(mentions):
+            if not _are_listed(text, *(mentions[at] for at in sorted((here, here + step)))):
+                break
             here += step
             if mentions[here].value != mentions[index].value:
                 return None
@@ -68,7 +68,8 @@ def _are_listed(text: str, left: Mention, right: Mention) -> bool:
     between = re.sub(r"\\boxed|\\text(?:bf)?|[{}]", "", text[left.end : min(right.start, left.end + 200)])
     if _ALTERNATIVE.fullmatch(between):
         return True
-    # In "B. A is wrong" and "B, and C is too small", the second opens a clause.
-    opens_clause = re.match(r" (?:is|was|has|does|would|can)\w*\b", text[right.end : right.end + 12])
-    is_apart = re.search(r"[.,;!\n]", between)
-    return bool(BETWEEN_GUESSES.fullmatch(between)) and not (opens_clause and is_apart)
+    # In "B, and C is too small" the second opens a clause, and in "B. E. coli" a sentence or the choice's own text.
+    rest = text[right.end : right.end + 80].partition("\n")[0]
+    opens_clause = re.search(r"[,;]", between) and re.match(r" (?:is|was|has|does|would|can)\w*\b", rest)
+    opens_sentence = re.search(r"[.!\n]", between) and re.search(r"[a-z]{2}", rest)
+    return bool(BETWEEN_GUESSES.fullmatch(between)) and not (opens_clause or opens_sentence)

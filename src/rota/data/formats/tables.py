@@ -64,7 +64,7 @@ def table_records(
             rows.append(({name: cells[at] for name, at in columns.items() if at < len(cells)}, f"{path}, line {line}"))
     for name in columns:
         if plain_name(name) in keys.labels:
-            with_decimal_points(rows, name, may_be_european=header.delimiter == ";")
+            with_decimal_points(rows, name, warn, may_be_european=header.delimiter == ";")
     yield from rows
 
 
@@ -89,12 +89,27 @@ def _parse(body: str, header: Header, path: Path) -> list[Row]:
     try:
         for delimiter, has_quoting in attempts:
             try:
-                return list(_rows(body, header, path, delimiter, has_quoting))
+                rows = list(_rows(body, header, path, delimiter, has_quoting))
             except RotaError as error:
                 errors.append(error)
+            else:
+                if delimiter == "\t" and has_quoting:
+                    _refuse_swallowed_rows(rows, header, path)
+                return rows
     finally:
         csv.field_size_limit(limit)
     raise errors[0]
+
+
+def _refuse_swallowed_rows(rows: list[Row], header: Header, path: Path) -> None:
+    """Where quotes were meant as text, one at the start of a cell runs on to the next that ends a cell."""
+    for line, cells in rows if len(header.names) > 1 else []:
+        lines = "\t".join(cells).split("\n")
+        if len(lines) > 1 and all(text.count("\t") == len(header.names) - 1 for text in lines):
+            raise RotaError(
+                f"{path}, line {line}: this could be one row with a quoted cell, or {len(lines)} rows with quotes "
+                "in their text. Save the file as CSV or JSON Lines."
+            )
 
 
 def _rows(body: str, header: Header, path: Path, delimiter: str, has_quoting: bool) -> Iterator[Row]:
