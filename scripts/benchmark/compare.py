@@ -13,7 +13,7 @@ from workloads import MODEL, REFERENCE, measure, print_header, print_row, questi
 ROOT = Path(__file__).parents[2]
 TRL = ["trl==1.12.0", "peft"]  # later releases have no PPO
 # Sequences generated at once, and sequences in a micro-batch.
-TRL_SETTINGS = {"Reference": [(32, 4), (8, 2)], "Uneven": [(32, 4), (8, 4)]}
+TRL_SETTINGS = {"Reference": [(32, 4), (8, 2)], "Uneven": [(32, 4)]}
 GENERATION_RUNS = 5
 
 
@@ -36,15 +36,15 @@ def report(name: str, result: dict[str, Any], ours: dict[str, Any]) -> None:
     )
 
 
-def compare(workload: str, job: dict[str, Any], folder: Path, python: str) -> None:
+def compare(workload: str, job: dict[str, Any], folder: Path, python: str, quick: bool) -> None:
     print_header(workload, "Generate, s", "Score, s", "Train, s", "Round, s", "Tokens/s", "Peak, MB", "Product rate")
     ours = measure("rota_round.py", job, folder)
     report("Rota", ours, ours)
     same_work = {"model": MODEL, "prompt_ids": ours["prompt_ids"], "lengths": ours["lengths"]}
-    if workload == "Reference":
+    if workload == "Reference" and not quick:
         report("Rota without oneDNN", measure("rota_round.py", job | {"without_onednn": True}, folder), ours)
     theirs = []
-    for rollout_batch, micro_batch in TRL_SETTINGS[workload]:
+    for rollout_batch, micro_batch in TRL_SETTINGS[workload][: 1 if quick else None]:
         settings = {"rollout_batch": rollout_batch, "micro_batch": micro_batch}
         theirs.append(measure("trl_round.py", same_work | settings, folder, python))
         report(f"TRL, {rollout_batch} at once, micro-batches of {micro_batch}", theirs[-1], ours)
@@ -76,6 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train_file", help="GSM8K's train.jsonl")
     parser.add_argument("--trl_venv", type=Path, default=ROOT / ".venv-trl", help="made if it is not there")
+    parser.add_argument("--quick", action="store_true", help="only the reference round, and TRL's faster setting")
     arguments = parser.parse_args()
     python = trl_python(arguments.trl_venv)
     with tempfile.TemporaryDirectory() as name:
@@ -85,8 +86,10 @@ def main() -> None:
             "reward_model_ckpt_dir": with_fresh_head(MODEL, folder / "classifier"),  # and so the critic too
             "train_file": questions(arguments.train_file, 32),
         }
-        compare("Reference", {"flags": flags}, folder, python)
-        compare("Uneven", {"flags": flags | {"max_new_tokens": 256}, "lengths": uneven_lengths(32)}, folder, python)
+        compare("Reference", {"flags": flags}, folder, python, arguments.quick)
+        if not arguments.quick:
+            uneven = {"flags": flags | {"max_new_tokens": 256}, "lengths": uneven_lengths(32)}
+            compare("Uneven", uneven, folder, python, quick=False)
 
 
 if __name__ == "__main__":
