@@ -67,7 +67,7 @@ def test_a_system_prompt_is_never_dropped_in_silence(actor_dir):
 
 def test_a_tiktoken_file_is_named_as_such(tmp_path):
     (tmp_path / "tokenizer.model").write_text("IQ== 0\nIg== 1\n")
-    with pytest.raises(RotaError, match="For Llama 3"):
+    with pytest.raises(RotaError, match="a tiktoken file with tokens missing"):
         load_tokenizer(tmp_path)
 
 

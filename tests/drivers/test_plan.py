@@ -1,6 +1,7 @@
 """What is settled or refused before any weights load."""
 
 import json
+from base64 import b64encode
 
 import pytest
 
@@ -58,12 +59,14 @@ def test_a_model_without_the_head_that_its_role_needs_is_refused(plan, tmp_path,
             plan(actor_ckpt_dir=classifier)
 
 
-def test_llama_3s_shards_take_the_given_tokenizer_in_every_role(plan, tmp_path, actor_dir):
-    actor, reward = save_meta(tmp_path / "a", llama()), save_meta(tmp_path / "r", llama(classifier=True))
+def test_llama_3s_shards_bring_their_tokenizer_to_every_role(plan, tmp_path):
+    actor, reward = (save_meta(tmp_path / n, llama(vocab_size=512, classifier=n == "r")) for n in "ar")
     for folder in actor, reward:
-        (folder / "tokenizer.model").write_text("IQ== 0\nIg== 1\n")
-    made = plan(actor_ckpt_dir=actor, critic_ckpt_dir=actor, reward_model_ckpt_dir=reward, tokenizer_path=actor_dir)
+        (folder / "tokenizer.model").write_bytes(b"".join(b"%s %d\n" % (b64encode(bytes([n])), n) for n in range(256)))
+    made = plan(actor_ckpt_dir=actor, critic_ckpt_dir=actor, reward_model_ckpt_dir=reward)
     assert made.cast.reward_model.shares_tokenizer
+    assert made.training_set[0].ids == [256, *b"What is 0 + 0?"]
+    assert made.stop_ids == {257, 264, 265}
 
 
 def test_a_reward_models_template_is_tried_at_once(plan, tmp_path):

@@ -8,7 +8,8 @@ from rota.generation.sampling import Sampling
 from rota.model.attention import kernel_fault
 from rota.model.flash import FlashKernel
 from rota.runtime.stage import Stage
-from tests.support.checkpoints import llama
+from tests.support.checkpoints import hf_tokenizer, llama, save
+from tests.support.families import FAMILIES, tiny
 from tests.support.models import assert_close, open_role, our_logits, their_logits
 from tests.support.runs import all_responses, assert_same_training, flat_adapter
 
@@ -28,7 +29,15 @@ def test_16_bit_sampler_and_trainer_agree(train, capsys, dtype):
     result = train(device="auto", dtype=dtype, epochs=3)
     assert all(line["first_ratio_gap"] < 0.2 and not line["actor_skipped_steps"] for line in result.metrics)
     assert flat_adapter(result.actor_dir).isfinite().all()
-    assert ("Flash attention failed" in capsys.readouterr().err) == (torch.cuda.get_device_capability() < (8, 0))
+    assert ("attention kernel failed" in capsys.readouterr().err) == (torch.cuda.get_device_capability() < (8, 0))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("flags", [{"quant_bits": 4}, {"lora_rank": 0, "lr": 1e-4}])
+def test_each_family_quantised_or_trained_whole_resumes_on_a_gpu(train, tmp_path, family, flags):
+    flags = flags | {"actor_ckpt_dir": save(tmp_path / "actor", tiny(family), hf_tokenizer()), "device": "cuda"}
+    result = train(**flags, epochs=2, log_dir=train(**flags).log_dir)
+    assert [line["first_ratio_gap"] < 0.2 and not line["actor_skipped_steps"] for line in result.metrics] == [True] * 2
 
 
 def test_leaving_the_stage_frees_the_gpu(actor_dir):

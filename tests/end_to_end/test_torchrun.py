@@ -2,14 +2,32 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import llama, questions, read_lines, save_sentencepiece, with_lora, write_lines
+import rota
+from tests.support.checkpoints import (
+    hf_tokenizer,
+    llama,
+    questions,
+    read_lines,
+    save,
+    save_sentencepiece,
+    with_lora,
+    write_lines,
+)
+from tests.support.families import FAMILIES, tiny
 from tests.support.launch import PPO_TRAIN, run_python, succeed
 from tests.support.meta_format import save_meta
 from tests.support.runs import all_responses, assert_same_training
 
+TRAIN_AND_EXTEND = """
+import json, sys, rota
+for flags in json.loads(sys.argv[1]):
+    for epochs in 1, 2:
+        rota.train(**flags, epochs=epochs, tensor_parallel_size=2, log_dir=flags["actor_ckpt_dir"] + "-2")
+"""
 FAIL_ON_SECOND_RANK = """
 import os, sys
 from rota.cli.main import main
@@ -73,6 +91,29 @@ def test_llama_rlhfs_command_line_gives_one_run_on_one_rank_and_on_two(llama_rlh
             assert ours[key] == pytest.approx(theirs[key], rel=1e-2, abs=1e-4)
     results = sorted(expected.glob("results-*"))
     assert [(actual / file.name).read_text() for file in results] == [file.read_text() for file in results]
+
+
+def test_each_family_gives_one_ranks_run_on_two_that_stop_and_resume(tmp_path):
+    """The families take the three roles in turn, and every second actor trains all its weights."""
+    names, runs = list(FAMILIES), []
+    for name in names:
+        save(tmp_path / name, tiny(name), hf_tokenizer())
+        save(tmp_path / f"{name}-scorer", tiny(name, classifier=True), hf_tokenizer())
+    for at, name in enumerate(names):
+        flags = {"actor_ckpt_dir": str(tmp_path / name), "train_file": questions(4), "max_new_tokens": 8, "lr": 1e-4}
+        flags |= {"critic_ckpt_dir": f"{tmp_path}/{names[at - 1]}-scorer", "lora_rank": 4 * (at % 2), "device": "cpu"}
+        runs.append(flags | {"reward_model_ckpt_dir": f"{tmp_path}/{names[at - 2]}-scorer"})
+    (tmp_path / "runs.py").write_text(TRAIN_AND_EXTEND)
+    succeed(tmp_path / "runs.py", json.dumps(runs), ranks=2)
+    for flags in runs:
+        on_one, on_two = (
+            rota.train(**flags, epochs=2, log_dir=f"{flags['actor_ckpt_dir']}-1"),
+            Path(f"{flags['actor_ckpt_dir']}-2"),
+        )
+        assert all_responses(on_two) == all_responses(on_one.log_dir)
+        for ours, theirs in zip(read_lines(on_two / "metrics.jsonl"), on_one.metrics, strict=True):
+            for key in "reward_mean", "kl", "policy_loss", "value_loss", "actor_grad_norm", "critic_grad_norm":
+                assert ours[key] == pytest.approx(theirs[key], rel=1e-2, abs=1e-4)
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 import torch
 
 from tests.support import gradients
 from tests.support.checkpoints import PROJECTIONS, llama, save, with_lora
+from tests.support.families import FAMILIES, adapted, tiny
 from tests.support.launch import succeed
 from tests.support.meta_format import save_meta
 from tests.support.models import assert_close
@@ -22,9 +25,18 @@ def test_every_layout_finds_one_ranks_gradients(tmp_path, ranks, tensor_sizes, d
         save_meta(tmp_path / "actor", with_lora(llama(), lora_alpha=4, target_modules=[*PROJECTIONS, "lm_head"]), 3),
         save_meta(tmp_path / "critic", with_lora(llama(classifier=True), lora_alpha=4)),
     ]
+    for family in FAMILIES if ranks == 2 else []:
+        model = tiny(family)
+        whole = save(tmp_path / f"{family}-whole", model)
+        folders += [whole, save(tmp_path / family, adapted(model, whole))]
+    folders.append(shutil.copytree(folders[0], tmp_path / "odd-4bit"))
     succeed(gradients.__file__, tmp_path, device, ",".join(map(str, tensor_sizes)), *folders, ranks=ranks)
 
-    expected = {(str(folder), count): gradients.one_update(folder, count) for folder in folders for count in (7, 1)}
+    expected = {
+        (str(folder), count): gradients.one_update(folder, count, **gradients.options_of(folder))
+        for folder in folders
+        for count in (7, 1)
+    }
     files = list(tmp_path.glob("tensor-*.pt"))
     assert len(files) == ranks * len(tensor_sizes)
     for results in map(torch.load, files):

@@ -73,10 +73,15 @@ def hf_tokenizer(chat_template=None, vocab_size=VOCAB_SIZE, texts=TEXTS):
     return tokenizer
 
 
-def save_sentencepiece(path, vocab_size=VOCAB_SIZE):
+def save_sentencepiece(path, vocab_size=VOCAB_SIZE, **options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(TEXTS), model_writer=model, vocab_size=vocab_size, model_type="bpe", minloglevel=2
+        sentence_iterator=iter(TEXTS),
+        model_writer=model,
+        vocab_size=vocab_size,
+        model_type="bpe",
+        minloglevel=2,
+        **options,
     )
     path.write_bytes(model.getvalue())
     return path

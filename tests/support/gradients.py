@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from rota.model.quantised import Quantisation
 from rota.parallel.device import choose_device
 from rota.parallel.mesh import Mesh, open_mesh
 from rota.phases.update import update_actor, update_critic
@@ -28,10 +29,10 @@ def fixed_experiences(count):
     return experiences
 
 
-def one_update(folder, count=7, max_micro_tokens=1024, mesh=None, dtype=torch.float32, recompute=False):
+def one_update(folder, count=7, max_micro_tokens=1024, mesh=None, dtype=torch.float32, recompute=False, **options):
     """The whole gradients that Adam was given (after one step its mean is a tenth of them), and the metrics."""
     mesh = mesh or Mesh()
-    role = open_role(folder, mesh, dtype)
+    role = open_role(folder, mesh, dtype, **options)
     optimizer = AdapterOptimizer(role.adapter, 1e-3, mesh, scale_loss=dtype == torch.float16)
     model, minibatches = Stage(mesh.device).place(role), [fixed_experiences(count)]
     if role.adapter.head:
@@ -44,12 +45,18 @@ def one_update(folder, count=7, max_micro_tokens=1024, mesh=None, dtype=torch.fl
     return {key.removesuffix(".exp_avg"): 10 * state[key] for key in state if key.endswith(".exp_avg")}, metrics
 
 
+def options_of(folder):
+    """The end of a folder's name says how it is to be trained."""
+    kinds = {"whole": {"trains_all": True}, "4bit": {"quantisation": Quantisation(4, 16)}}
+    return kinds.get(str(folder).rpartition("-")[2], {})
+
+
 if __name__ == "__main__":
     out, device, tensor_sizes, *folders = sys.argv[1:]
     for size in tensor_sizes.split(","):
         with open_mesh(choose_device(device), int(size)) as mesh:
             results = {
-                (folder, count): one_update(folder, count, 25, mesh, recompute=count == 1)
+                (folder, count): one_update(folder, count, 25, mesh, recompute=count == 1, **options_of(folder))
                 for folder in folders
                 for count in (7, 1)
             }

@@ -1,5 +1,7 @@
 """Running one sequence through Rota's decoder, or through transformers."""
 
+from dataclasses import replace
+
 import torch
 
 from rota.model.adapter import Adapter
@@ -8,7 +10,7 @@ from rota.model.packing import pack
 from rota.model.tiled import TiledKernel
 from rota.parallel.mesh import Mesh
 from rota.phases.context import Budgets, Context
-from rota.runtime.roles import Base, Role
+from rota.runtime.roles import Base, OwnBase, Role
 from rota.runtime.stage import Stage
 from rota.weights.checkpoint import open_checkpoint
 
@@ -16,10 +18,12 @@ CPU = torch.device("cpu")
 TOKENS = [1, 17, 5, 44, 2, 9, 60, 31, 31, 8, 23, 50, 12, 7, 39, 4]
 
 
-def open_role(folder, mesh=None, dtype=torch.float32, config_file=None):
+def open_role(folder, mesh=None, dtype=torch.float32, config_file=None, quantisation=None, trains_all=False):
     mesh, checkpoint = mesh or Mesh(), open_checkpoint(str(folder), config_file)
-    base = Base(checkpoint.base, mesh.tensor, dtype, with_output=checkpoint.base.has_output, keep_on_host=False)
-    return Role("test", base, Adapter(checkpoint.adapter, checkpoint.base.spec, mesh.tensor))
+    options = {"with_output": checkpoint.base.has_output, "keep_on_host": False, "quantisation": quantisation}
+    base = (OwnBase if trains_all else Base)(checkpoint.base, mesh.tensor, dtype, **options)
+    body = {name: stored.read() for name, stored in checkpoint.base.tensors.items() if trains_all}
+    return Role("test", base, Adapter(replace(checkpoint.adapter, body=body), checkpoint.base.spec, mesh.tensor))
 
 
 def load(folder, mesh=None, **options):
@@ -38,8 +42,8 @@ def context(max_micro_tokens=1024, mesh=None, recompute=False):
 
 
 def hidden_states(decoder, tokens):
-    (batch,) = pack([tokens], len(tokens), 1, decoder.norm.weight.device)
-    return decoder(batch.tokens, batch.positions, PackedAttention(batch))
+    (batch,) = pack([tokens], len(tokens), 1, decoder.like.device)
+    return decoder(batch.tokens, batch.positions, PackedAttention(batch, decoder.kernel()))
 
 
 @torch.no_grad()

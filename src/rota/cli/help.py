@@ -15,6 +15,7 @@ Rota trains language models with PPO. The actor, critic and reward model take tu
   rota check     check a run's inputs and estimate its memory, without training
   rota train     train your model on your prompts, or resume
   rota evaluate  grade a model's answers to labelled prompts
+  rota export    write a checkpoint as a merged model, a PEFT adapter or Meta's shards
 
 rota COMMAND --help explains every flag."""
 
@@ -39,6 +40,11 @@ DEMO_USAGE = """\
 usage: rota demo [FLAGS]
 
 Train a small model with PPO on built-in arithmetic questions. Every flag of `rota train` works here too."""
+
+EXPORT_USAGE = """\
+usage: rota export --ckpt_dir EPOCH_DIR --out_dir FOLDER --format hf|peft|meta [--shards N]
+
+Write a checkpoint for another program. It is read back and compared before it gets its name."""
 
 _SECTIONS = {
     "actor_ckpt_dir": f"Models, data and run length (these {POSITIONAL_FLAGS} are llama-rlhf's, in its order)",

@@ -11,7 +11,8 @@ from rota.cli import help as help_text
 from rota.cli.arguments import collect_flags
 from rota.config.demo import DEMO_DEFAULTS, demo_config
 from rota.config.evaluate import EvaluateFlags, evaluate_config
-from rota.config.resolve import resolve_config
+from rota.config.export import ExportConfig
+from rota.config.resolve import resolve, resolve_config
 from rota.errors import RotaError, did_you_mean
 from rota.stopping import Stopped, StopWatcher
 
@@ -50,11 +51,19 @@ def _evaluate(words: Sequence[str]) -> None:
     evaluate(config)
 
 
+def _export(words: Sequence[str]) -> None:
+    config = resolve(ExportConfig, collect_flags(words, ExportConfig, by_position=False))
+    from rota.drivers.export import export
+
+    export(config)
+
+
 _COMMANDS = {
     "train": (_train, lambda: help_text.flag_help(help_text.TRAIN_USAGE)),
     "demo": (_demo, lambda: help_text.flag_help(help_text.DEMO_USAGE, defaults=DEMO_DEFAULTS)),
     "check": (_check, lambda: help_text.flag_help(help_text.CHECK_USAGE)),
     "evaluate": (_evaluate, lambda: help_text.flag_help(help_text.EVALUATE_USAGE, EvaluateFlags)),
+    "export": (_export, lambda: help_text.flag_help(help_text.EXPORT_USAGE, ExportConfig)),
 }
 
 

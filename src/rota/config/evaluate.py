@@ -13,6 +13,7 @@ _FROM_TRAIN = (
     *("tokenizer_path", "max_seq_len", "max_new_tokens", "max_buffer_size"),
     *("prompt_key", "label_key", "chat_template", "system_prompt", "prompt_template"),
     *("tensor_parallel_size", "device", "dtype", "max_micro_tokens", "max_cache_tokens", "cuda_graphs"),
+    *("quant_bits", "quant_group_size"),
 )
 
 

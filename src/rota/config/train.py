@@ -8,8 +8,10 @@ from rota.config.values import (
     ChangeableFlags,
     Count,
     Dtype,
+    GroupSize,
     Integer,
     LoraRank,
+    LoraTargets,
     Lowercase,
     NonNegative,
     Number,
@@ -17,6 +19,7 @@ from rota.config.values import (
     Pooling,
     Positive,
     PromptTemplate,
+    QuantBits,
     RecordSource,
     RewardSource,
     RolloutSize,
@@ -59,7 +62,7 @@ class TrainConfig(BaseModel):
     critic_save_dir: PathText | None = _flag(None, "Where the critic is saved. Default: <log_dir>/critic.")
     reward_model_ckpt_dir: PathText | None = _flag(
         None,
-        "A reward model: Meta shards with a v_head, or a Llama sequence classifier. "
+        "A reward model: Meta shards with a v_head, or a sequence classifier. "
         "Default: the reward is --reward_fn, else the grader of --task.",
     )
     reward_model_config_file: PathText | None = _flag(
@@ -79,7 +82,7 @@ class TrainConfig(BaseModel):
     log_dir: PathText = _flag(
         ..., "The folder for metrics, rollouts, results and saved state. A run that is there resumes."
     )
-    lora_rank: LoraRank = _flag(16, "The rank of fresh adapters. A loaded adapter keeps its own.")
+    lora_rank: LoraRank = _flag(16, "The rank of fresh adapters; 0 trains all weights. A loaded adapter keeps its own.")
     max_batch_size: Count = _flag(4, "Sequences per optimizer step, over all ranks.")
     max_buffer_size: Count = _flag(96, "Sequences sampled or scored at once, over all ranks.")
     max_seq_len: Annotated[Integer, Field(ge=2)] = _flag(512, "The most tokens in a prompt and its response.")
@@ -88,7 +91,7 @@ class TrainConfig(BaseModel):
     lr: NonNegative = _flag(1e-5, "The actor's learning rate.")
     tokenizer_path: PathText | None = _flag(
         None,
-        "A SentencePiece file, or a folder or hub id with a tokenizer. "
+        "A SentencePiece or tiktoken file, or a folder or hub id with a tokenizer. "
         "Default: the one beside the weights, else config/tokenizer.model.",
     )
 
@@ -145,6 +148,15 @@ class TrainConfig(BaseModel):
         0.1, "The share of --lr that the actor uses in the first round, while the critic settles."
     )
     lora_alpha: Positive | None = _flag(None, "Fresh adapters are scaled by alpha / rank. Default: the rank.")
+    lora_targets: LoraTargets | None = _flag(
+        None, "The modules that fresh adapters cover, as in q_proj,v_proj. Default: every projection in the blocks."
+    )
+    reference_ckpt_dir: PathText | None = _flag(
+        None, "The model that the KL penalty holds the actor near. Default: the actor as it starts."
+    )
+    initial_model_quant_ckpt: PathText | None = _flag(
+        None, "A GPTQ file of the reference model, which then runs in its place. Default: none."
+    )
 
     max_time: Seconds | None = _flag(
         None, "Stop after this long, ready to resume: seconds, or as in 90m, 1h30m or 1:30:00. Default: no limit."
@@ -164,6 +176,10 @@ class TrainConfig(BaseModel):
     )
     dtype: Dtype = _flag(
         "auto", "The frozen weights' type: auto (bf16 or else fp16 on a GPU, fp32 on a CPU), fp32, bf16, fp16."
+    )
+    quant_bits: QuantBits | None = _flag(None, "Hold every frozen base in 8 or 4 bits. Default: in --dtype.")
+    quant_group_size: GroupSize | None = _flag(
+        None, "How many weights share a scale; -1 is a whole row. Default: 32, or what a GPTQ file shows."
     )
     max_micro_tokens: Count | None = _flag(
         None, "Tokens in one pass through a model. It changes memory and speed, not results. Default: by device."
@@ -197,6 +213,11 @@ class TrainConfig(BaseModel):
         ]:
             if getattr(self, flag) and not getattr(self, needed):
                 raise ValueError(f"--{flag} does nothing without --{needed}. Give both or neither.")
+        if self.quant_group_size and not (self.quant_bits or self.initial_model_quant_ckpt):
+            raise ValueError("--quant_group_size does nothing without --quant_bits. Give both or neither.")
+        for flag in ("lora_alpha", "lora_targets") if self.lora_rank == 0 else ():
+            if getattr(self, flag):
+                raise ValueError(f"--{flag} is for LoRA, but --lora_rank 0 trains all weights.")
         return self
 
     def was_given(self, flag: str) -> bool:

@@ -54,9 +54,28 @@ def _rollout_size(value: Any) -> int | str:
 
 
 def _lora_rank(rank: int) -> int:
-    if rank < 1:
-        raise ValueError("should be at least 1: Rota trains LoRA adapters, not all weights")
-    return rank
+    if rank < -1:
+        raise ValueError("should be at least 1, or 0 to train all weights")
+    return max(rank, 0)
+
+
+def _lora_targets(value: Any) -> str:
+    words = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+    if not words:
+        raise ValueError("should name modules, as in q_proj,v_proj")
+    return ",".join(sorted({str(word) for word in words}))
+
+
+def _quant_bits(bits: int) -> int:
+    if bits not in (4, 8):
+        raise ValueError("should be 8 or 4 (a GPTQ file's bits are read from the file)")
+    return bits
+
+
+def _group_size(size: int) -> int:
+    if size < 2 and size != -1:
+        raise ValueError("should be at least 2, or -1 for one group in each row")
+    return size
 
 
 def _temperature(temperature: float) -> float:
@@ -106,6 +125,9 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 LoraRank = Annotated[Integer, AfterValidator(_lora_rank)]
+LoraTargets = Annotated[str, PlainValidator(_lora_targets)]
+QuantBits = Annotated[Integer, AfterValidator(_quant_bits)]
+GroupSize = Annotated[Integer, AfterValidator(_group_size)]
 RolloutSize = Annotated[int | Literal["all"], PlainValidator(_rollout_size)]
 Temperature = Annotated[Number, AfterValidator(_temperature)]
 PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]

@@ -1,5 +1,6 @@
-"""SentencePiece and Hugging Face tokenizers behind one interface."""
+"""SentencePiece, tiktoken and Hugging Face tokenizers behind one interface."""
 
+import contextlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -14,17 +15,14 @@ import jinja2.sandbox
 import sentencepiece
 
 from rota.config.text import read_text
+from rota.data import tiktoken_file
 from rota.errors import RotaError
 
 Messages = Sequence[Mapping[str, str]]
 
 _SENTENCEPIECE_FILE = "tokenizer.model"
 _TEMPLATE_FILE = "chat_template.jinja"
-_HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json")
-
-
-class NotSentencePiece(RotaError):
-    pass
+_HUGGING_FACE_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json")
 
 
 class Tokenizer(ABC):
@@ -32,6 +30,7 @@ class Tokenizer(ABC):
     size: int  # without tokens that were added after the model was trained
     eos_id: int | None
     chat_template: str | None
+    turn_ends: Sequence[int] = ()  # stop tokens that no config names
     today: date  # what a template takes the date to be
 
     @abstractmethod
@@ -77,7 +76,9 @@ class Tokenizer(ABC):
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether an id means the same to both. One may have more, such as a padding token."""
         smaller, larger = sorted((self.vocabulary, other.vocabulary), key=len)
-        return self.size == other.size and smaller.items() <= larger.items()
+        # Llama 3.1 gave names to tokens that Llama 3 had only reserved.
+        reserved = {id_ for both in (smaller, larger) for name, id_ in both.items() if name.startswith("<|reserved_")}
+        return self.size == other.size and all(id_ in reserved for _, id_ in smaller.items() - larger.items())
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -85,9 +86,8 @@ class SentencePieceTokenizer(Tokenizer):
         try:
             self._pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
         except (OSError, RuntimeError):
-            raise NotSentencePiece(
-                f"{path} is not a SentencePiece model. For Llama 3, whose tokenizer.model has another format, "
-                "give its Hugging Face folder or hub id as --tokenizer_path."
+            raise RotaError(
+                f"{path} is neither a SentencePiece model nor a tiktoken file. Check --tokenizer_path."
             ) from None
         self.path = path
         self.size = self._pieces.vocab_size()
@@ -137,14 +137,8 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer  # takes seconds, which a SentencePiece run need not spend
-
-        try:
-            self._inner: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises bare Exceptions
-            raise RotaError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
-        self.path = folder
+    def __init__(self, path: Path, inner: Any) -> None:
+        self.path, self._inner = path, inner
         self.size = self._inner.vocab_size
         self.eos_id = self._inner.eos_token_id
         template = self._inner.chat_template
@@ -165,6 +159,9 @@ class HuggingFaceTokenizer(Tokenizer):
             self._inner.save_pretrained(folder)
         except Exception as error:  # the tokenizers library raises a bare one for a full disk
             raise OSError(str(error)) from error
+        original = self.path if self.path.is_file() else self.path / _SENTENCEPIECE_FILE
+        if original.is_file():  # which Meta's code reads
+            (folder / _SENTENCEPIECE_FILE).write_bytes(original.read_bytes())
 
     @cached_property
     def vocabulary(self) -> Mapping[str, int]:
@@ -186,7 +183,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(path: Path, today: date | None = None) -> Tokenizer:
-    """`path` is a SentencePiece file, a Hugging Face tokenizer's file, or a folder with either."""
+    """`path` is a SentencePiece or tiktoken file, a Hugging Face tokenizer's file, or a folder with either."""
     tokenizer = _load(path)
     tokenizer.today = today or date.today()
     return tokenizer
@@ -194,14 +191,50 @@ def load_tokenizer(path: Path, today: date | None = None) -> Tokenizer:
 
 def _load(path: Path) -> Tokenizer:
     if path.is_file():
-        is_hugging_face = path.name in _HUGGING_FACE_FILES
-        return HuggingFaceTokenizer(path.parent) if is_hugging_face else SentencePieceTokenizer(path)
+        return _from_folder(path.parent) if path.name in _HUGGING_FACE_FILES else _from_model_file(path, None)
     if any((path / name).is_file() for name in _HUGGING_FACE_FILES):
-        return HuggingFaceTokenizer(path)
+        return _from_folder(path)
     if (path / _SENTENCEPIECE_FILE).is_file():
         template = read_text(path / _TEMPLATE_FILE) if (path / _TEMPLATE_FILE).is_file() else None
-        return SentencePieceTokenizer(path / _SENTENCEPIECE_FILE, template)
+        return _from_model_file(path / _SENTENCEPIECE_FILE, template)
     raise RotaError(f"{path} holds no tokenizer.json or {_SENTENCEPIECE_FILE}. Check --tokenizer_path.")
+
+
+def add_hugging_face_form(folder: Path, probe: str) -> bool:
+    """Beside a lone SentencePiece file, whose BOS transformers would drop. Not if `probe` then gets other ids."""
+    from transformers import AutoTokenizer
+
+    original, before = load_tokenizer(folder), set(folder.iterdir())
+    if not isinstance(original, SentencePieceTokenizer):
+        return True
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with contextlib.suppress(Exception):  # the converter knows only Llama's kind of SentencePiece model
+        AutoTokenizer.from_pretrained(folder, trust_remote_code=False).save_pretrained(folder)
+        converted = _from_folder(folder)
+        if converted.agrees_with(original) and converted.encode(probe) == original.encode(probe):
+            return True
+    for file in set(folder.iterdir()) - before:
+        file.unlink()
+    return False
+
+
+def _from_folder(folder: Path) -> Tokenizer:
+    from transformers import AutoTokenizer  # takes seconds, which a SentencePiece run need not spend
+
+    try:
+        return HuggingFaceTokenizer(folder, AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise RotaError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+
+
+def _from_model_file(path: Path, chat_template: str | None) -> Tokenizer:
+    if not tiktoken_file.is_tiktoken(path):
+        return SentencePieceTokenizer(path, chat_template)
+    tokenizer = HuggingFaceTokenizer(path, tiktoken_file.convert(path))
+    tokenizer.chat_template = chat_template
+    tokenizer.turn_ends = [tokenizer.vocabulary[token] for token in tiktoken_file.TURN_ENDS]
+    return tokenizer
 
 
 @cache

@@ -12,6 +12,7 @@ from rota.errors import RotaError
 from rota.model.attention import Kernel, PlainKernel, kernel_fault
 from rota.model.flash import FlashKernel
 from rota.model.memory import Footprint, footprint, workspace
+from rota.model.quantised import Quantisation
 from rota.model.tiled import TiledKernel
 from rota.parallel.device import DTYPES
 from rota.parallel.mesh import Mesh
@@ -39,6 +40,7 @@ class Workload:
     @classmethod
     def of(cls, plan: Plan) -> Self:
         actor, critic, *others = plan.cast.checkpoints.values()
+        others += [actor] if plan.config.lora_rank == 0 and not plan.cast.reference else []  # as the reference
         return cls(plan.config, [actor, critic], others, plan.dtype, plan.longest_sequence)
 
     @property
@@ -46,12 +48,22 @@ class Workload:
         return [*self.trained, *self.frozen]
 
     def footprints(self, tensor_size: int) -> list[Footprint]:
-        def of(checkpoint: Checkpoint, fresh_rank: int) -> Footprint:
-            rank = max((lora.rank for lora in checkpoint.adapter.loras.values()), default=fresh_rank)
-            return footprint(checkpoint.base.spec, rank, DTYPES[self.dtype].itemsize, tensor_size)
+        config = self.config
+        quantisation = Quantisation.of(config.quant_bits, config.quant_group_size)
 
-        trained = [of(checkpoint, self.config.lora_rank) for checkpoint in self.trained]
-        return trained + [of(checkpoint, 0).without_training() for checkpoint in self.frozen]
+        def of(checkpoint: Checkpoint, learns: bool) -> Footprint:
+            loaded = [lora.rank for lora in checkpoint.adapter.loras.values()]
+            return footprint(
+                checkpoint.base.spec,
+                max(loaded, default=config.lora_rank if learns else 0),
+                DTYPES[self.dtype].itemsize,
+                tensor_size,
+                packed_item_size=checkpoint.base.packed_item_size
+                or (quantisation.bytes_per_weight() if quantisation else None),
+                trains_all=learns and not loaded and config.lora_rank == 0,
+            )
+
+        return [of(c, True) for c in self.trained] + [of(c, False).without_training() for c in self.frozen]
 
     def budgets(self, tensor_size: int, free_on_gpu: int | None) -> Budgets:
         config = self.config

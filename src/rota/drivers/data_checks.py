@@ -80,9 +80,14 @@ def check_prompts(prompts: Sequence[Prompt], vocab_size: int, max_seq_len: int, 
         warn(f"{len(too_long)} prompt(s) leave {problem}, and are {fate}: {first_few(too_long, _NAMED)}.")
 
 
-def warn_beyond_context(prompts: Sequence[Prompt], specs: Mapping[str, ModelSpec]) -> None:
-    longest = max(len(prompt.ids) + prompt.room for prompt in prompts)
+def check_contexts(prompts: Sequence[Prompt], specs: Mapping[str, ModelSpec]) -> None:
+    longest = max(len(prompt.ids) + prompt.room for prompt in prompts if prompt.room > 0)
     for role, spec in specs.items():
+        if longest > spec.context and spec.hard_context:
+            raise RotaError(
+                f"Sequences may reach {longest} tokens, but the {role} has only {spec.context} positions. "
+                "Lower --max_seq_len."
+            )
         if longest > spec.context:
             warn(
                 f"Sequences may reach {longest} tokens, but the {role} was trained for {spec.context}. "

@@ -9,10 +9,11 @@ from rota.config.train import TrainConfig
 from rota.data.prompts import choose_format, encode_prompts
 from rota.drivers import data_checks
 from rota.drivers.budgets import Workload, make_context
-from rota.drivers.casting import Pins, open_policy, policy_tokenizer, stop_ids
+from rota.drivers.casting import Pins, find_tokenizer, open_policy, stop_ids
 from rota.drivers.opening import describe_model, describe_prompts
 from rota.drivers.plan import explaining_paths, settle_max_seq_len
 from rota.model.adapter import Adapter
+from rota.model.quantised import Quantisation
 from rota.parallel.device import DTYPES, choose_device, choose_dtype
 from rota.parallel.mesh import choose_tensor_size, open_mesh, world_size
 from rota.phases.evaluate import Evaluation, grade_answers
@@ -31,21 +32,22 @@ def evaluate(config: TrainConfig) -> None:
         check_can_be_made("log_dir", log_dir)
         records = data_checks.read(config, "label_file")
         data_checks.check_gradable(task, records)
-        policy = open_policy("ckpt_dir", config, pins)
+        policy = open_policy("ckpt_dir", config.actor_ckpt_dir, config.actor_config_file, pins)
         config, pins = _as_trained(config, pins, policy)
-        tokenizer, spec = policy_tokenizer(config, policy, pins), policy.base.spec
+        tokenizer, spec = find_tokenizer(config.tokenizer_path, policy, config.actor_ckpt_dir, pins), policy.base.spec
         max_seq_len, stops = settle_max_seq_len(config, spec), stop_ids(tokenizer, policy)
         prompts = encode_prompts(records, choose_format(config, tokenizer), max_seq_len, config.max_new_tokens)
     data_checks.check_prompts(prompts, spec.vocab_size, max_seq_len, data_checks.UNANSWERED)
     answerable = [prompt for prompt in prompts if prompt.room > 0]
-    data_checks.warn_beyond_context(answerable, {"model": spec})
+    data_checks.check_contexts(answerable, {"model": spec})
     console.say("\n".join([f"model   {describe_model(policy)}", *describe_prompts(answerable, tokenizer, stops)]))
 
     dtype, longest = choose_dtype(config.dtype, device), max(len(p.ids) + p.room for p in answerable)
     tensor_size = choose_tensor_size(config.tensor_parallel_size, world_size(), {"model": spec.kv_heads})
     with open_mesh(device, tensor_size) as mesh:
         context = make_context(Workload(config, [], [policy], dtype, longest), mesh)
-        base = Base(policy.base, mesh.tensor, DTYPES[dtype], with_output=True, keep_on_host=False)
+        bits = Quantisation.of(config.quant_bits, config.quant_group_size)
+        base = Base(policy.base, mesh.tensor, DTYPES[dtype], with_output=True, keep_on_host=False, quantisation=bits)
         role = Role("model", base, Adapter(policy.adapter.as_policy(), spec, mesh.tensor))
         rows, tokens = min(len(answerable), config.max_buffer_size), sum(prompt.room for prompt in answerable)
         with Stage(device).generating(role, rows, tokens) as model:

@@ -20,13 +20,15 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
         reward = plan.settings()["reward_fn"]
     else:
         reward = f"the {config.task} grader"
+    weights = f" with {config.quant_bits}-bit bases" if config.quant_bits else ", all weights" * (config.lora_rank == 0)
     layout = f", {plan.tensor_size} tensor x {ranks // plan.tensor_size} data parallel" if ranks > 1 else ""
     lines = [
         f"actor   {describe_model(cast.actor)}",
         f"critic  {describe_model(cast.critic)}{'' if cast.critic.adapter.head else ', with a zero head'}",
         f"reward  {reward}",
+        *([f"KL to   {describe_model(cast.reference)}"] if cast.reference else []),
         f"run     {len(plan.training_set)} prompts, {config.epochs} epoch(s), {plan.total_rounds} round(s); "
-        f"{plan.dtype} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
+        f"{plan.dtype}{weights} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
         *describe_prompts(plan.training_set, cast.tokenizer, plan.stop_ids),
     ]
     if any(checkpoint.base.is_meta for checkpoint in cast.checkpoints.values()):

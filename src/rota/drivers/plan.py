@@ -142,7 +142,7 @@ def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
     vocab_size = min(specs["actor"].vocab_size, specs["critic"].vocab_size)
     data_checks.check_prompts(training_set, vocab_size, max_seq_len, "left out of training")
     data_checks.check_prompts(held_out, vocab_size, max_seq_len, data_checks.UNANSWERED)
-    data_checks.warn_beyond_context(training_set, specs)
+    data_checks.check_contexts([*training_set, *held_out], specs)
     return Plan(
         config=config,
         paths=paths,
@@ -169,7 +169,7 @@ def settle_max_seq_len(config: TrainConfig, actor: ModelSpec) -> int:
 
 def _inputs(config: TrainConfig) -> Iterator[tuple[str, Path]]:
     for flag, value in config:
-        is_input = flag.endswith(("_ckpt_dir", "_file")) or flag in ("tokenizer_path", "chat_template")
+        is_input = flag.endswith(("_ckpt_dir", "_ckpt", "_file")) or flag in ("tokenizer_path", "chat_template")
         if is_input and isinstance(value, str):
             if Path(value).exists():
                 yield flag, Path(value)

@@ -29,6 +29,7 @@ _BY_CONTENT = {
     *("actor_ckpt_dir", "critic_ckpt_dir", "reward_model_ckpt_dir", "tokenizer_path", "chat_template", "reward_fn"),
     *("actor_config_file", "critic_config_file", "reward_model_config_file"),
     *("train_file", "label_file", "prompt_key", "label_key"),
+    *("reference_ckpt_dir", "initial_model_quant_ckpt"),
 }
 
 
@@ -62,6 +63,9 @@ def describe(plan: Plan) -> RunRecord:
     if reward_model := cast.reward_model:
         reading = [reward_model.tokenizer.chat_template, *_tokenizer(reward_model.tokenizer)]
         contents["reward_model_ckpt_dir"] = _digest([*reading, *_model(reward_model.checkpoint)])
+    if cast.reference:
+        flag = "initial_model_quant_ckpt" if config.initial_model_quant_ckpt else "reference_ckpt_dir"
+        contents[flag] = _digest(_model(cast.reference))
     if config.reward_fn:
         contents["reward_fn"] = _digest([describe_reward_function(config.reward_fn)])
         settings["train_file"] = f"fields {_digest(_records(plan.training_set, with_fields=True))[:16]}"  # it reads all
@@ -122,8 +126,14 @@ def describe_start(start: Start, plan: Plan) -> str:
 def _model(checkpoint: Checkpoint) -> Iterator[Any]:
     """Its shape is left to the weights and a few numbers, so that a later Rota's larger spec gives the same digest."""
     spec, head = checkpoint.base.spec, checkpoint.adapter.head
-    rotary = spec.rotary.theta, spec.rotary.linear_factor, spec.rotary.banded and spec.rotary.banded.factor
+    rotary = spec.rotary and (
+        spec.rotary.theta,
+        spec.rotary.linear_factor,
+        spec.rotary.banded and spec.rotary.banded.factor,
+    )
     yield spec.heads, spec.norm_eps, rotary, head and head.bias
+    if spec.window or spec.activation != "gated_silu":
+        yield spec.window, spec.activation
     yield [lora.alpha for lora in checkpoint.adapter.loras.values()]
     yield from (file.sample() for file in checkpoint.base.files)
     yield from (tensor.numpy().tobytes() for tensor in checkpoint.adapter.tensors().values())

@@ -117,7 +117,7 @@ class Trainer:
     ) -> list[Experience]:
         config, scaled = self._plan.config, [self.reward_scale.apply(score) for score in scores]
         # Until the actor moves its KL is only rounding, which whitening would turn into a signal if there is no other.
-        kl_coef = config.kl_coef if self.troupe.actor.optimizer.has_moved else 0.0
+        kl_coef = config.kl_coef if self.troupe.actor.optimizer.has_moved or self._plan.cast.reference else 0.0
         return make_experiences(
             samples, references, scaled, values, kl_coef=kl_coef, gamma=config.gamma, gae_lambda=config.gae_lambda
         )

@@ -20,16 +20,23 @@ from rota.errors import RotaError
 from rota.parallel.mesh import Mesh, open_mesh, world_size
 from rota.report import console
 from rota.report.rollouts import buffer_file, rollout_records
-from rota.runtime.journal import FolderJournal, restore_learner
+from rota.runtime.journal import FolderJournal
 from rota.runtime.locks import locked
 from rota.runtime.run_folder import RunFolder
 from rota.runtime.run_paths import LATEST, RunPaths, epoch_dir
-from rota.runtime.snapshot import Provenance
+from rota.runtime.snapshot import Provenance, Snapshot
 from rota.runtime.state import Progress, SavedState
 from rota.stopping import Cause, Stopped, StopWatcher
 from rota.tasks.custom import RewardFailure
 
-_PROMPTING_FLAGS = ("system_prompt", "prompt_template", "max_seq_len", "max_new_tokens")
+_PROMPTING_FLAGS = (
+    "system_prompt",
+    "prompt_template",
+    "max_seq_len",
+    "max_new_tokens",
+    "quant_bits",
+    "quant_group_size",
+)
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,7 @@ class _Run:
         self._record, self._progress = start.record, start.progress
         self._state, self._folder = SavedState(plan.paths.state_dir), RunFolder(plan.paths, start.record.run_id)
         prompting = {flag: plan.settings()[flag] for flag in _PROMPTING_FLAGS}
-        self._provenance = Provenance(start.record.run_id, plan.prompt_format, prompting)
+        self._provenance = Provenance(start.record.run_id, plan.prompt_format, prompting, sorted(plan.stop_ids))
         self._hardware = f"{mesh.tensor.size} x {mesh.data.size} on {mesh.device.type} in {plan.dtype}"
 
         console.say(describe_run(plan, mesh.hosts.size))
@@ -123,7 +130,7 @@ class _Run:
     def _restore(self) -> None:
         trainer, progress = self._trainer, self._progress
         for learner in trainer.troupe.actor, trainer.troupe.critic:
-            restore_learner(learner, self._state.round_dir(progress.rounds) / learner.name, self._mesh)
+            Snapshot.read(self._state.round_dir(progress.rounds) / learner.name, learner.base.weights).restore(learner)
         trainer.reward_scale = progress.reward_scale
         if progress.hardware == self._hardware:
             keep_budgets(trainer.context.budgets, progress.budgets, self._plan.config)

@@ -33,7 +33,7 @@ class DecodeStep:
         if self._cache.positions_last:
             group = self._model.spec.heads // self._model.spec.kv_heads
             return self._model(tokens, positions, BaggedDecodeAttention(self._cache, positions, group))
-        return self._model(tokens, positions, DecodeAttention(self._cache, positions, span))
+        return self._model(tokens, positions, DecodeAttention(self._cache, positions, span, self._model.reach))
 
 
 class GraphedDecodeStep(DecodeStep):

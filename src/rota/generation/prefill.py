@@ -20,7 +20,7 @@ def prefill(
     for batch in _batches(_with_donors(prompts, first_new), max_tokens):
         tokens = torch.tensor([token for new in batch for token in prompts[new.slot][new.shared :]], device=device)
         last = torch.tensor([new.own_length for new in batch], device=device).cumsum(0) - 1
-        attention = PrefillAttention(cache, batch, kernel)
+        attention = PrefillAttention(cache, batch, model.kernel(kernel))
         hidden.append(model(tokens, attention.positions, attention, last))
     return torch.cat(hidden)
 

@@ -1,4 +1,4 @@
-"""What a role adds to a frozen base: LoRA factors, and a value head if it scores."""
+"""What a role adds to a frozen base: LoRA factors or weights of its own, and a value head if it scores."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rota.model.layout import OUTPUT, Weight, matrices
+from rota.model.layout import OUTPUT, Weight, base_weights, block_matrices, matrices
 from rota.model.spec import ModelSpec
 from rota.parallel.group import Group
 from rota.ppo.rewards import RewardScale
@@ -38,11 +38,16 @@ class AdapterWeights:
 
     loras: Mapping[str, LoraWeights] = field(default_factory=dict)
     head: HeadWeights | None = None
+    body: Mapping[str, Tensor] = field(default_factory=dict)  # in place of the base's, if all weights are trained
 
     def tensors(self) -> dict[str, Tensor]:
         """By the names of `Adapter.trainables`."""
         head = {f"{VALUE_HEAD}.weight": self.head.weight} if self.head else {}
-        return {f"{name}.lora_{f}": getattr(lora, f) for name, lora in self.loras.items() for f in "ab"} | head
+        return (
+            {f"{name}.lora_{f}": getattr(lora, f) for name, lora in self.loras.items() for f in "ab"}
+            | head
+            | dict(self.body)
+        )
 
     def as_policy(self) -> "AdapterWeights":
         return replace(self, head=None)
@@ -56,11 +61,10 @@ class AdapterWeights:
 def fresh_loras(spec: ModelSpec, rank: int, alpha: float, random: np.random.Generator) -> dict[str, LoraWeights]:
     """For every projection in the blocks. B is zero, so the model starts out unchanged."""
     loras = {}
-    for name, matrix in matrices(spec).items():
-        if name != OUTPUT:
-            bound = matrix.inputs**-0.5
-            a = torch.from_numpy(random.uniform(-bound, bound, (rank, matrix.inputs))).float()
-            loras[name] = LoraWeights(a, torch.zeros(matrix.outputs, rank), alpha)
+    for name, matrix in block_matrices(spec).items():
+        bound = matrix.inputs**-0.5
+        a = torch.from_numpy(random.uniform(-bound, bound, (rank, matrix.inputs))).float()
+        loras[name] = LoraWeights(a, torch.zeros(matrix.outputs, rank), alpha)
     return loras
 
 
@@ -119,7 +123,9 @@ class Adapter(nn.Module):
             for name, matrix in self._matrices.items()
             if (lora := weights.loras.get(name))
         ]
-        self._registered = nn.ModuleList(self.loras)
+        self._layouts = base_weights(spec)
+        self.body = {name: _own(self._layouts[name].take(whole, group)) for name, whole in weights.body.items()}
+        self._registered = nn.ModuleList([*self.loras, nn.ParameterList(self.body.values())])
         self.head = ValueHead(weights.head) if weights.head else None
 
     def trainables(self) -> Iterator[Trainable]:
@@ -127,6 +133,8 @@ class Adapter(nn.Module):
             matrix = self._matrices[lora.name]
             yield Trainable(f"{lora.name}.lora_a", lora.a, matrix.lora_a(lora.rank), matrix.splits_outputs)
             yield Trainable(f"{lora.name}.lora_b", lora.b, matrix.lora_b(lora.rank), not matrix.splits_outputs)
+        for name, parameter in self.body.items():
+            yield Trainable(name, parameter, self._layouts[name], self._layouts[name].has_partial_gradient)
         if self.head:
             yield Trainable(f"{VALUE_HEAD}.weight", self.head.weight, Weight(tuple(self.head.weight.shape)), False)
 
@@ -149,7 +157,7 @@ class Adapter(nn.Module):
             for lora in self.loras
         }
         head = HeadWeights(tensors[f"{VALUE_HEAD}.weight"], self.head.bias) if self.head else None
-        return AdapterWeights(loras, head)
+        return AdapterWeights(loras, head, {name: tensors[name] for name in self.body})
 
 
 def _own(tensor: Tensor) -> nn.Parameter:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from rota.model.packing import PackedBatch
+from rota.model.reach import Reach
 from rota.model.spec import ModelSpec
 
 # Given how many tokens of each sequence are new and how many it has in all, a kernel maps the new tokens' queries
@@ -25,16 +26,34 @@ class Attention(Protocol):
 class PlainKernel:
     """One call for each sequence. It runs on any device, in any type."""
 
-    def __init__(self, own_lengths: Sequence[int], lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, own_lengths: Sequence[int], lengths: Sequence[int], device: torch.device, reach: Reach | None = None
+    ) -> None:
         self._own_lengths, self._lengths = list(own_lengths), list(lengths)
-        self._masks = [
-            torch.ones(own, length, dtype=torch.bool, device=device).tril(length - own) if own < length else None
-            for own, length in zip(own_lengths, lengths, strict=True)
-        ]
+
+        def mask(own: int, length: int) -> Tensor | None:
+            if reach:
+                return reach.bias(torch.arange(length - own, length, device=device), length + -length % 16)[:, None]
+            return torch.ones(own, length, dtype=torch.bool, device=device).tril(length - own) if own < length else None
+
+        self._masks = [mask(*sizes) for sizes in zip(own_lengths, lengths, strict=True)]
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        # Cast once and with rows aligned to 16, or each layer would keep a copy of its own for the backward pass.
+        self._masks = [m.to(query.dtype) if m is not None and m.is_floating_point() else m for m in self._masks]
         parts = query.split(self._own_lengths), keys.split(self._lengths), values.split(self._lengths)
         return torch.cat([_attend_one(*sequence) for sequence in zip(*parts, self._masks, strict=True)]).flatten(1)
+
+
+def within_reach(fast: Kernel, reach: Reach) -> Kernel:
+    """The fast kernels know only the causal mask."""
+
+    def choose(own_lengths: Sequence[int], lengths: Sequence[int], device: torch.device) -> Callable[..., Tensor]:
+        if reach.is_plain(max(lengths)):
+            return fast(own_lengths, lengths, device)
+        return PlainKernel(own_lengths, lengths, device, reach)
+
+    return choose
 
 
 class PackedAttention:
@@ -76,4 +95,5 @@ def _attend_one(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) 
     # With KV heads as the batch, a group's query heads read one key through a view, in every kernel.
     query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
     key, value = (part.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
+    mask = None if mask is None else mask[..., : key.shape[2]]
     return scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=mask is None).permute(2, 0, 1, 3)

@@ -9,6 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rota.model.attention import Kernel
 from rota.model.packing import token_cost
+from rota.model.reach import Reach
+from rota.parallel.device import in_huge_pages
 
 KEY_BLOCK = 32
 
@@ -23,8 +25,8 @@ class KVCache:
         length += -length % KEY_BLOCK if positions_last else 0
         self.slots, self.length, self.positions_last = slots, length, positions_last
         # Zeros, since a masked NaN would still poison its row.
-        self.values = like.new_zeros(layers, slots, kv_heads, length, head_width)
-        self.keys = like.new_zeros(self.values.mT.shape).mT if positions_last else torch.zeros_like(self.values)
+        store = in_huge_pages(like.new_empty(2, layers, slots, kv_heads, length, head_width)).zero_()
+        self.keys, self.values = store[0].view(store[0].mT.shape).mT if positions_last else store[0], store[1]
 
     def write(self, layer: int, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
         """[T], [T], [T, K, d], [T, K, d]."""
@@ -79,12 +81,12 @@ class PrefillAttention:
 class DecodeAttention:
     """One new token for each of the first N slots. `span` is at least the longest of their sequences."""
 
-    def __init__(self, cache: KVCache, positions: Tensor, span: int) -> None:
+    def __init__(self, cache: KVCache, positions: Tensor, span: int, reach: Reach) -> None:
         self._cache, self._positions, self._span = cache, positions, span
         self._slots = torch.arange(len(positions), device=positions.device)
         # Additive, and with rows aligned to 16: otherwise every layer's call would convert and pad it.
-        unseen = torch.arange(span + -span % 16, device=positions.device) > positions[:, None, None, None]
-        self._mask = cache.keys.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)[..., :span]
+        bias = reach.bias(positions, span + -span % 16).transpose(0, 1)[:, :, None]
+        self._mask = bias.to(cache.keys.dtype).contiguous()[..., :span]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._cache.write(layer, self._slots, self._positions, key, value)

@@ -1,20 +1,21 @@
 """The decoder: a frozen base that wears one adapter at a time."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rota.model import layout
 from rota.model.adapter import Adapter, ValueHead
-from rota.model.attention import Attention
+from rota.model.attention import Attention, Kernel, PlainKernel, within_reach
 from rota.model.cache import KVCache
-from rota.model.frozen import FrozenModule
-from rota.model.layers import Block, Embedding, Norm
-from rota.model.layout import EMBEDDING, FINAL_NORM, OUTPUT, matrices
+from rota.model.frozen import FrozenModule, Loaded
+from rota.model.layers import Block, Embedding, Norm, PositionTable, Resize
+from rota.model.layout import EMBEDDING, OUTPUT, matrices
 from rota.model.positions import rotation_at
-from rota.model.projection import Projection
+from rota.model.projection import Projection, unchanged
+from rota.model.reach import Reach
 from rota.model.spec import ModelSpec
 from rota.parallel.group import TensorGroup
 
@@ -22,17 +23,25 @@ from rota.parallel.group import TensorGroup
 class Decoder(nn.Module):
     """It starts without weights. `with_output` is False for a base that only ever scores."""
 
-    def __init__(self, spec: ModelSpec, group: TensorGroup, *, with_output: bool) -> None:
+    def __init__(
+        self, spec: ModelSpec, group: TensorGroup, dtype: torch.dtype = torch.float32, *, with_output: bool
+    ) -> None:
         super().__init__()
-        self.spec, self.group = spec, group
+        self.spec, self.group, self.dtype = spec, group, dtype
         output = matrices(spec)[OUTPUT]
         self.vocabulary = output.split.span(group.rank, group.size)  # this rank's tokens
+        self.reach = Reach.of(spec, layout.local_kv_heads(spec, group))
         self.embedding = Embedding(self.vocabulary, group)
+        self.widen = Resize(layout.WIDEN) if spec.narrow_embedding else unchanged
+        self.positions = None if spec.first_position is None else PositionTable(layout.POSITIONS, spec.first_position)
+        self.embedding_norm = Norm(layout.EMBEDDING_NORM, spec) if spec.embedding_norm else unchanged
         self.blocks = nn.ModuleList(Block(spec, layer, group) for layer in range(spec.layers))
-        self.norm = Norm(FINAL_NORM, spec.norm_eps)
+        self.norm = Norm(layout.FINAL_NORM, spec) if spec.final_norm else unchanged
+        self.narrow = Resize(layout.NARROW) if spec.narrow_embedding else unchanged
         if with_output:
             self.output = Projection({OUTPUT: output}, group, EMBEDDING if spec.tied_output else None)
         self.value_head: ValueHead | None = None
+        self.body = nn.ParameterList()  # a role's own weights, if it trains them all
 
     def forward(
         self,
@@ -47,12 +56,23 @@ class Decoder(nn.Module):
 
         With `recompute`, only each block's input is kept, and the backward pass runs the block again.
         """
-        hidden = self.embedding(tokens)
-        rotation = rotation_at(positions, self.spec.rotary, self.spec.head_width, hidden.dtype)
+        hidden = self.widen(self.embedding(tokens))
+        hidden = self.embedding_norm(hidden + self.positions(positions) if self.positions else hidden)
+        rotary = self.spec.rotary
+        rotation = rotation_at(positions, rotary, self.spec.head_width, hidden.dtype) if rotary else None
         for layer, block in enumerate(self.blocks, 1):
             run = partial(checkpoint, block, use_reentrant=False) if recompute and torch.is_grad_enabled() else block
             hidden = run(hidden, rotation, attention, wanted if layer == self.spec.layers else None)
-        return self.norm(hidden)
+        return self.narrow(self.norm(hidden))
+
+    def kernel(self, fast: Kernel = PlainKernel) -> Kernel:
+        """What this model attends with, given the device's best."""
+        return within_reach(fast, self.reach)
+
+    @property
+    def like(self) -> Tensor:
+        """An empty tensor of the model's type, on its device."""
+        return (self.body[0] if self.embedding.is_trained else self.embedding.weight).new_empty(0, dtype=self.dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, D] -> [N, V] in fp32, on every rank. Not for gradients: see `logprobs`."""
@@ -64,31 +84,35 @@ class Decoder(nn.Module):
         return self.value_head(hidden)
 
     def new_cache(self, slots: int, length: int, *, positions_last: bool = False) -> KVCache:
-        kv_heads = next(block.kv_heads for block in self.blocks if isinstance(block, Block))
+        kv_heads = len(layout.local_kv_heads(self.spec, self.group))
         shape = self.spec.layers, slots, kv_heads, length, self.spec.head_width
-        return KVCache(*shape, self.norm.weight, positions_last)
+        return KVCache(*shape, self.like, positions_last)
 
     def wear(self, adapter: Adapter | None) -> None:
         loras = {lora.name: lora for lora in adapter.loras} if adapter else {}
         for module in self._frozen():
             if isinstance(module, Projection):
                 module.wear(loras)
+            if adapter and adapter.body:
+                module.thaw(adapter.body, self.dtype)
+        self.body = nn.ParameterList(adapter.body.values() if adapter else [])
         self.value_head = adapter.head if adapter else None
 
     def prepare_to_generate(self, rows: int, *, merge: bool) -> None:
         """Do once what each decode step would repeat. `wear` undoes it, but merged weights must be loaded anew."""
-        assert not merge or self.norm.weight.dtype == torch.float32, "16 bits would round the training away"
+        assert not merge or self.dtype == torch.float32, "16 bits would round the training away"
         for module in self._frozen():
+            module.freeze()
             if isinstance(module, Projection) and merge:
                 module.merge(rows)
             elif isinstance(module, Projection):
-                module.fuse_factors()
+                module.fuse_factors(self.dtype)
 
     def sources(self) -> list[tuple[str, ...]]:
         """What `load` needs: for each tensor, the layout's weights that it stacks."""
         return list(dict.fromkeys(names for module in self._frozen() for names in module.sources.values()))
 
-    def load(self, tensors: Mapping[tuple[str, ...], Tensor]) -> None:
+    def load(self, tensors: Loaded) -> None:
         for module in self._frozen():
             module.load(tensors)
 

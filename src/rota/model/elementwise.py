@@ -22,12 +22,22 @@ class RmsNorm(torch.autograd.Function):
         return normed
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         hidden, weight, scale = ctx.saved_tensors
+        weight_grad = (hidden * scale).mul_(grad).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         grad = (grad * weight).float()
         # Growing a row changes nothing, so the part of the gradient along the row is taken out.
         along = (grad * hidden).mean(-1, keepdim=True) * scale.square()
-        return grad.addcmul_(hidden, along, value=-1).mul_(scale).to(hidden.dtype), None, None
+        return grad.addcmul_(hidden, along, value=-1).mul_(scale).to(hidden.dtype), weight_grad, None
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    return Gate.apply(gate_up) if torch.is_grad_enabled() else _gate(gate_up)
+
+
+def _gate(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, 1)
+    return silu(gate).mul_(up)
 
 
 class Gate(torch.autograd.Function):
@@ -36,8 +46,7 @@ class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up)
-        gate, up = gate_up.chunk(2, 1)
-        return silu(gate).mul_(up)
+        return _gate(gate_up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

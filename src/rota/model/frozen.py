@@ -5,6 +5,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from rota.model.quantised import PackedWeight
+
+Loaded = Mapping[tuple[str, ...], Tensor | PackedWeight]
+
+_ABSENT = torch.empty(0, device="meta")
+
 
 class FrozenModule(nn.Module):
     """`sources` maps each parameter to the layout's weights that it stacks along dim 0.
@@ -19,9 +25,37 @@ class FrozenModule(nn.Module):
         self.sources = {parameter: tuple(names) for parameter, names in sources.items()}
         self.unload()
 
-    def load(self, tensors: Mapping[tuple[str, ...], Tensor]) -> None:
+    def read(self, parameter: str = "weight") -> Tensor:
+        """In the type that the model computes in, whether it is loaded so, packed, or being trained."""
+        if self._trained:
+            parts = [part.to(self._dtype) for part in self._trained[parameter]]
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return self.packed.unpack() if self.packed and parameter == "weight" else getattr(self, parameter)
+
+    def load(self, tensors: Loaded) -> None:
+        self._trained: dict[str, list[nn.Parameter]] = {}
+        self.packed: PackedWeight | None = None
         for parameter, names in self.sources.items():
-            setattr(self, parameter, nn.Parameter(tensors[names], requires_grad=False))
+            stored = tensors[names]
+            if isinstance(stored, PackedWeight):
+                self.packed, stored = stored, _ABSENT
+            setattr(self, parameter, nn.Parameter(stored, requires_grad=False))
 
     def unload(self) -> None:
-        self.load(dict.fromkeys(self.sources.values(), torch.empty(0, device="meta")))
+        self.load(dict.fromkeys(self.sources.values(), _ABSENT))
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self._trained)
+
+    def thaw(self, body: Mapping[str, nn.Parameter], dtype: torch.dtype) -> None:
+        """Run on a role's own fp32 weights, until the next `load`."""
+        self.unload()
+        self._trained = {parameter: [body[name] for name in names] for parameter, names in self.sources.items()}
+        self._dtype = dtype
+
+    @torch.no_grad()
+    def freeze(self) -> None:
+        """Cast and stack trained weights once, for the many passes of generation."""
+        if self._trained:
+            self.load({names: self.read(parameter) for parameter, names in self.sources.items()})

@@ -13,6 +13,8 @@ from rota.model.spec import ModelSpec
 from rota.parallel.group import Group
 
 EMBEDDING, OUTPUT, FINAL_NORM = "embedding", "output", "norm"
+POSITIONS, EMBEDDING_NORM, WIDEN, NARROW = "positions", "embedding_norm", "widen", "narrow"
+QUERY_KEY_VALUE = "query_key_value"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Split:
 class Weight:
     shape: tuple[int, ...]
     split: Split | None = None  # None: every rank has all of it
+    has_partial_gradient: bool = False  # it is whole on every rank, but meets only that rank's heads
 
     def take(self, whole: Tensor, group: Group) -> Tensor:
         return self.split.take(whole, group) if self.split else whole
@@ -87,32 +90,50 @@ def matrices(spec: ModelSpec) -> dict[str, Matrix]:
     """Every linear map that can carry LoRA. Attention is split by KV head, each with its query heads."""
     width, queries, keys = spec.width, spec.heads * spec.head_width, spec.kv_heads * spec.head_width
     mlp = spec.mlp_width
+    apart = {"query": queries, "key": keys, "value": keys}
     block = {
-        "query": Matrix(queries, width, Split(0, queries, spec.kv_heads), spec.attention_bias),
-        "key": Matrix(keys, width, Split(0, keys, spec.kv_heads), spec.attention_bias),
-        "value": Matrix(keys, width, Split(0, keys, spec.kv_heads), spec.attention_bias),
-        "attention_out": Matrix(width, queries, Split(1, queries, spec.kv_heads), spec.attention_bias),
-        "gate": Matrix(mlp, width, Split(0, mlp, mlp), spec.mlp_bias),
-        "up": Matrix(mlp, width, Split(0, mlp, mlp), spec.mlp_bias),
-        "down": Matrix(width, mlp, Split(1, mlp, mlp), spec.mlp_bias),
+        name: Matrix(outputs, width, Split(0, outputs, spec.kv_heads), spec.attention_bias)
+        for name, outputs in ({QUERY_KEY_VALUE: 3 * queries} if spec.joins_query_key_value else apart).items()
     }
+    block["attention_out"] = Matrix(width, queries, Split(1, queries, spec.kv_heads), spec.attention_out_bias)
+    for name in ("gate", "up") if spec.activation == "gated_silu" else ("up",):
+        block[name] = Matrix(mlp, width, Split(0, mlp, mlp), spec.mlp_bias)
+    block["down"] = Matrix(width, mlp, Split(1, mlp, mlp), spec.mlp_bias)
     blocks = {f"layers.{layer}.{name}": matrix for layer in range(spec.layers) for name, matrix in block.items()}
-    return {**blocks, OUTPUT: Matrix(spec.vocab_size, width, Split(0, spec.vocab_size, spec.vocab_size))}
+    output = Matrix(spec.vocab_size, spec.embedding_width, Split(0, spec.vocab_size, spec.vocab_size))
+    return {**blocks, OUTPUT: output}
 
 
 @cache
 def base_weights(spec: ModelSpec) -> dict[str, Weight]:
-    """Every frozen tensor. A tied output is the embedding, and has no entry."""
-    weights = {f"{EMBEDDING}.weight": matrices(spec)[OUTPUT].weight, f"{FINAL_NORM}.weight": Weight((spec.width,))}
+    """Every tensor of a base. A tied output is the embedding, and has no entry."""
+    weights = {f"{EMBEDDING}.weight": matrices(spec)[OUTPUT].weight}
+    if spec.first_position is not None:
+        weights[f"{POSITIONS}.weight"] = Weight((spec.first_position + spec.context, spec.width))
+    if spec.narrow_embedding:
+        weights[f"{WIDEN}.weight"] = Weight((spec.width, spec.narrow_embedding))
+        weights[f"{NARROW}.weight"] = Weight((spec.narrow_embedding, spec.width))
+    norms = [FINAL_NORM] * spec.final_norm + [EMBEDDING_NORM] * spec.embedding_norm
     for layer in range(spec.layers):
-        for norm in ("attention_norm", "mlp_norm"):
-            weights[f"layers.{layer}.{norm}.weight"] = Weight((spec.width,))
+        norms += f"layers.{layer}.attention_norm", f"layers.{layer}.mlp_norm"
+        for of in ("query", "key") if spec.head_norm else ():
+            weights[f"layers.{layer}.{of}_norm.weight"] = Weight((spec.head_width,), has_partial_gradient=True)
+    for parameter in ("weight", "bias") if spec.norm == "layer" else ("weight",):
+        weights |= {f"{norm}.{parameter}": Weight((spec.width,)) for norm in norms}
     for name, matrix in matrices(spec).items():
         if not (name == OUTPUT and spec.tied_output):
             weights[f"{name}.weight"] = matrix.weight
         if matrix.has_bias:
             weights[f"{name}.bias"] = matrix.bias
     return weights
+
+
+def block_matrices(spec: ModelSpec) -> dict[str, Matrix]:
+    return {name: matrix for name, matrix in matrices(spec).items() if name != OUTPUT}
+
+
+def local_kv_heads(spec: ModelSpec, group: Group) -> range:
+    return Split(0, spec.kv_heads, spec.kv_heads).span(group.rank, group.size)
 
 
 def body_size(spec: ModelSpec) -> int:

@@ -22,7 +22,7 @@ def token_logprobs(model: Decoder, hidden: Tensor, targets: Tensor, temperature:
     rows = max(1, LOGITS_PER_CHUNK[hidden.device.type] * model.group.size // model.spec.vocab_size)
     chunks = [slice(start, start + rows) for start in range(0, len(hidden), rows)]
     needs_slopes = torch.is_grad_enabled()
-    if needs_slopes and any(parameter.requires_grad for parameter in model.output.parameters()):
+    if needs_slopes and model.output.learns:
         return torch.cat([checkpoint(compute, hidden[chunk], targets[chunk], use_reentrant=False) for chunk in chunks])
 
     # Allocated first: small results that outlive a chunk would pin the heap between one chunk's logits and the next's.

@@ -1,10 +1,11 @@
 """How many bytes one rank needs for a model, calculated from its shape."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from rota.model.layout import OUTPUT, base_weights, matrices
+from rota.model.layout import Weight, base_weights, block_matrices, local_kv_heads
 from rota.model.logprobs import LOGITS_PER_CHUNK
 from rota.model.spec import ModelSpec
 from rota.parallel.group import Group
@@ -32,21 +33,36 @@ class Footprint:
         )
 
 
-def footprint(spec: ModelSpec, lora_rank: int, item_size: int, tensor_size: int = 1) -> Footprint:
+def footprint(
+    spec: ModelSpec,
+    lora_rank: int,
+    item_size: int,
+    tensor_size: int = 1,
+    *,
+    packed_item_size: float | None = None,
+    trains_all: bool = False,
+) -> Footprint:
     """For the last rank of a tensor-parallel group, whose share is the largest."""
     group = Group(tensor_size - 1, tensor_size)
-    blocks = [matrix for name, matrix in matrices(spec).items() if name != OUTPUT]
-    factors = [factor for matrix in blocks for factor in (matrix.lora_a(lora_rank), matrix.lora_b(lora_rank))]
-    queries, keys, mlp = (
-        matrices(spec)[f"layers.0.{name}"].weight.local_shape(group)[0] for name in ("query", "key", "up")
-    )
+
+    def count(weights: Iterable[Weight]) -> int:
+        return sum(math.prod(weight.local_shape(group)) for weight in weights)
+
+    blocks, base = block_matrices(spec).values(), count(base_weights(spec).values())
+    trained = base if trains_all else count(f for m in blocks for f in (m.lora_a(lora_rank), m.lora_b(lora_rank)))
+    weights, in_blocks = item_size * base, count(matrix.weight for matrix in blocks)
+    if packed_item_size:  # with one block's worth unpacked
+        weights += int((packed_item_size - item_size) * in_blocks) + item_size * in_blocks // spec.layers
+    keys = len(local_kv_heads(spec, group)) * spec.head_width
+    queries, mlp = keys * spec.heads // spec.kv_heads, math.ceil(spec.mlp_width / tensor_size)
     # A block keeps both norms' inputs; the rotated queries and keys; each sequence's keys and values; the attention's
     # result, as the kernel gives it and as it is joined; the gate's input; and LoRA's narrow products.
     block = 2 * spec.width + (queries + keys) + 2 * keys + 2 * queries + 2 * mlp + 7 * lora_rank
+    block += (queries + 2 * keys) * spec.head_norm
     in_flight = 2 * block  # the gradients of the block that the backward pass is in
     return Footprint(
-        weights=item_size * sum(math.prod(weight.local_shape(group)) for weight in base_weights(spec).values()),
-        training_state=(4 * 4 + item_size) * sum(math.prod(factor.local_shape(group)) for factor in factors),
+        weights=0 if trains_all else weights,
+        training_state=(4 * 4 + item_size) * trained,
         cache_per_token=item_size * spec.layers * 2 * keys,
         prefill_per_token=item_size * 2 * block,
         kept_per_token=item_size * (spec.layers * block + in_flight),

@@ -1,6 +1,9 @@
 """What a decoder is made of. A spec names features, never families."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["gated_silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,32 @@ class ModelSpec:
     head_width: int
     context: int
     norm_eps: float
-    rotary: RotarySpec
+
+    rotary: RotarySpec | None
+    first_position: int | None = None  # if positions are learned: the row of their table at which a sequence starts
+    alibi: bool = False
+    window: int | None = None  # how many tokens each one sees, itself included
+
     tied_output: bool = False
+    narrow_embedding: int | None = None  # its width, if it is projected to the blocks' and back
     attention_bias: bool = False
+    attention_out_bias: bool = False
     mlp_bias: bool = False
+    activation: Activation = "gated_silu"
+    joins_query_key_value: bool = False  # in one matrix, head by head, which then has one pair of LoRA factors
+
+    norm: Literal["rms", "layer"] = "rms"
+    norm_first: bool = True  # before each branch, or else after its sum
+    head_norm: bool = False  # on each head's queries and keys
+    embedding_norm: bool = False
+    final_norm: bool = True
+
+    @property
+    def embedding_width(self) -> int:
+        """Also that of the final hidden states, which the heads read."""
+        return self.narrow_embedding or self.width
+
+    @property
+    def hard_context(self) -> int | None:
+        """A table of positions ends. Other models only get worse."""
+        return None if self.first_position is None else self.context

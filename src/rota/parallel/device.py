@@ -1,6 +1,7 @@
 """Choosing this rank's device and number type, and watching its memory."""
 
 import ctypes
+import mmap
 import os
 import re
 import resource
@@ -56,6 +57,14 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it accepts
+
+
+def in_huge_pages(untouched: torch.Tensor) -> torch.Tensor:
+    """Ask Linux for them. A large tensor that is read in scattered places otherwise waits for the page tables."""
+    if untouched.is_cpu and untouched.nbytes > 2**26 and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ctypes.c_void_p(untouched.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(untouched.nbytes), mmap.MADV_HUGEPAGE)
+    return untouched
 
 
 def release_memory(device: torch.device) -> None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 
 import torch
 import torch.distributed as dist
 from fairscale.nn.model_parallel import mappings
 from torch import Tensor
+
+_MESSAGE_SIZE = 2**26  # numbers; joining a whole model's gradients would hold them twice
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,14 @@ class Group:
         return tensor
 
     def sum_each_(self, tensors: Sequence[Tensor]) -> None:
-        """`sum_` for many tensors, in one message."""
-        if self.size > 1 and tensors:
-            total = self.sum_(torch.cat([tensor.flatten() for tensor in tensors]))
-            for tensor, part in zip(tensors, total.split([t.numel() for t in tensors]), strict=True):
+        """`sum_` for many tensors, in few messages."""
+        if self.size == 1:
+            return
+        ends = accumulate(tensor.numel() for tensor in tensors)
+        for _, bucket in groupby(tensors, key=lambda _: next(ends) // _MESSAGE_SIZE):
+            members = list(bucket)
+            total = self.sum_(torch.cat([tensor.flatten() for tensor in members]))
+            for tensor, part in zip(members, total.split([t.numel() for t in members]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
     def concatenate(self, part: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:

@@ -32,7 +32,7 @@ def micro_batches(model: Decoder, items: Sequence[Readable], context: Context) -
     sequences = [item.inputs for item in items]
     for batch in pack(sequences, context.budgets.max_micro_tokens, context.max_rows, context.mesh.device):
         wanted = batch.tails([items[member].response_length for member in batch.members])
-        attention = PackedAttention(batch, context.kernel)
+        attention = PackedAttention(batch, model.kernel(context.kernel))
         yield (
             batch.members,
             model(batch.tokens, batch.positions, attention, wanted, recompute=context.budgets.recompute),

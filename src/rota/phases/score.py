@@ -10,7 +10,7 @@ from torch import Tensor
 from rota.config.values import Pooling, RewardFunction
 from rota.data.prompts import Response
 from rota.data.transcripts import Transcript
-from rota.errors import first_few
+from rota.errors import RotaError, first_few
 from rota.model.decoder import Decoder
 from rota.phases.context import Context
 from rota.phases.passes import read_responses
@@ -31,6 +31,12 @@ def score_with_model(
     model: Decoder, reading: RewardReading, responses: Sequence[Response], context: Context
 ) -> list[Tensor]:
     transcripts = [reading.transcribe(response) for response in responses]
+    for response, transcript in zip(responses, transcripts, strict=True):
+        if (limit := model.spec.hard_context) and len(transcript.inputs) > limit:
+            raise RotaError(
+                f"{response.prompt.record.where}: with its response it comes to {len(transcript.inputs)} of the reward "
+                f"model's tokens, and that model has {limit} positions. Start a run with a lower --max_seq_len."
+            )
     rows = read_responses("score", model, transcripts, lambda hidden, _: model.values(hidden), context)
     totals = [(row[-1] if reading.pooling == "last" else row.mean()).item() for row in rows]
     pooled = _on_last_tokens(totals, responses, "The reward model")

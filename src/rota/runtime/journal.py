@@ -29,7 +29,7 @@ class Journal:
 
 @dataclass(frozen=True)
 class FolderJournal(Journal):
-    """All ranks make the same calls, and the first reads and writes."""
+    """All ranks make the same calls, and the first writes."""
 
     folder: Path
     mesh: Mesh
@@ -47,7 +47,7 @@ class FolderJournal(Journal):
     def update(self, learner: Learner, reward_scale: RewardScale, work: Callable[[], Result]) -> Result:
         place = self.folder / learner.name
         if self._has(learner.name):
-            restore_learner(learner, place, self.mesh)
+            Snapshot.read(place, learner.base.weights).restore(learner)
             return self.mesh.on_lead(lambda: read_content(place))
         self.before_work()
         result, snapshot = work(), Snapshot.take(learner)
@@ -61,7 +61,3 @@ class FolderJournal(Journal):
 
     def _has(self, name: str) -> bool:
         return self.mesh.on_lead((self.folder / name).is_dir)
-
-
-def restore_learner(learner: Learner, folder: Path, mesh: Mesh) -> None:
-    mesh.on_lead(lambda: Snapshot.read(folder, learner.base.weights)).restore(learner)

@@ -1,10 +1,11 @@
-"""A learner as it is saved: a PEFT adapter, whole whatever the rank count, and what it needs beside it."""
+"""A learner as it is saved: a PEFT adapter or a whole model, the same on any rank count, and its optimizer."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from safetensors.torch import load, save_file
+import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rota.data.prompts import PromptFormat
@@ -13,7 +14,10 @@ from rota.model.adapter import AdapterWeights
 from rota.ppo.rewards import RewardScale
 from rota.runtime.roles import Learner
 from rota.weights.base import BaseWeights
-from rota.weights.manifest import Manifest
+from rota.weights.hub import Location
+from rota.weights.huggingface import open_hugging_face, write_generation_config, write_hugging_face
+from rota.weights.manifest import Manifest, without_quantisation
+from rota.weights.merging import with_body
 from rota.weights.peft import CONFIG_FILE, read_adapter, write_adapter
 from rota.weights.settings import Settings
 
@@ -27,6 +31,7 @@ class Provenance:
     run_id: str
     prompt_format: PromptFormat
     prompting: dict[str, Any]
+    stop_ids: list[int]
 
 
 @dataclass(frozen=True)
@@ -48,18 +53,31 @@ class Snapshot:
 
     @classmethod
     def read(cls, folder: Path, base: BaseWeights) -> Self:
-        adapter, manifest = read_adapter(Settings.read(folder / CONFIG_FILE), base), Manifest.read(folder)
+        if not folder.is_dir():
+            raise RotaError(f"This machine cannot see {folder}. Put --log_dir where all machines can read it.")
+        if (folder / CONFIG_FILE).is_file():
+            adapter = read_adapter(Settings.read(folder / CONFIG_FILE), base)
+        else:
+            saved, adapter = open_hugging_face(Location(folder, str(folder)), Settings.read(folder / "config.json"))
+            adapter = replace(adapter, body={name: stored.read() for name, stored in saved.tensors.items()})
+        manifest = Manifest.read(folder)
         if adapter.head and manifest:
             adapter = replace(adapter, head=replace(adapter.head, bias=manifest.value_bias))
-        return cls(adapter, load((folder / _OPTIMIZER_FILE).read_bytes()))
+        return cls(adapter, load_file(folder / _OPTIMIZER_FILE))
 
     def restore(self, learner: Learner) -> None:
         learner.adapter.restore(self.adapter)
         learner.optimizer.restore(self.optimizer_state)
 
     def write(self, folder: Path, base: BaseWeights, reward_scale: RewardScale, provenance: Provenance) -> None:
-        tokenizer = provenance.prompt_format.tokenizer
-        write_adapter(folder, self.adapter, base)
+        tokenizer, prompting = provenance.prompt_format.tokenizer, provenance.prompting
+        if self.adapter.body:
+            base = with_body(base, self.adapter.body)
+            write_hugging_face(folder, base, self.adapter.head, torch.float32, provenance.stop_ids)
+            write_generation_config(folder, provenance.stop_ids, prompting)
+            prompting = without_quantisation(prompting)
+        else:
+            write_adapter(folder, self.adapter, base)
         save_file(self.optimizer_state, folder / _OPTIMIZER_FILE)
         tokenizer.save(folder, provenance.prompt_format.chat_template)
         Manifest(
@@ -69,6 +87,7 @@ class Snapshot:
             reward_mean=reward_scale.mean,
             reward_deviation=reward_scale.deviation,
             run_id=provenance.run_id,
-            prompting=provenance.prompting,
+            prompting=prompting,
             today=tokenizer.today,
+            stop_ids=provenance.stop_ids,
         ).write(folder)

@@ -43,7 +43,8 @@ class Stage:
         """
         model = self.place(role)
         is_long = tokens >= _STEPS_TO_PAY_FOR_MERGING * rows
-        merges = is_long and self._device.type == "cpu" and role.base.dtype == torch.float32
+        is_exact = role.base.dtype == torch.float32 and not role.base.held.is_quantised
+        merges = is_long and is_exact and self._device.type == "cpu"
         try:
             model.prepare_to_generate(rows, merge=merges)
             self.tidy()

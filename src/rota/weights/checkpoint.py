@@ -9,7 +9,7 @@ from rota.model.adapter import AdapterWeights, HeadWeights
 from rota.weights import peft
 from rota.weights.base import BaseWeights
 from rota.weights.hub import Location, Locator
-from rota.weights.huggingface import open_hugging_face, weight_files
+from rota.weights.huggingface import hugging_face_config, open_hugging_face, weight_files
 from rota.weights.manifest import Manifest
 from rota.weights.meta import open_meta, shard_files
 from rota.weights.settings import Settings
@@ -23,8 +23,15 @@ class Checkpoint:
     manifest: Manifest | None = None  # if Rota wrote it
 
     @property
+    def is_verifier(self) -> bool:
+        recorded = self.manifest.is_verifier if self.manifest else None
+        return self.base.is_meta if recorded is None else recorded
+
+    @property
     def stop_ids(self) -> set[int]:
         """All that Rota takes from generation_config.json: its sampling settings would skew the rollouts."""
+        if self.manifest and self.manifest.stop_ids:
+            return set(self.manifest.stop_ids)
         files = [path for folder in self.folders if (path := folder / "generation_config.json").is_file()]
         generation = read_json_object(files[0]) if files else {}
         ids = generation.get("eos_token_id", self.base.config.values.get("eos_token_id"))
@@ -38,7 +45,26 @@ def open_checkpoint(name: str, config_file: str | None = None, locator: Locator 
     is_adapter = (location.folder / peft.CONFIG_FILE).is_file()
     checkpoint = _open_adapter(location, config, locator) if is_adapter else _open_model(location, config)
     checkpoint.base.close()
-    return checkpoint
+    manifest, head = Manifest.read(location.folder), checkpoint.adapter.head
+    if manifest and head:  # it predicts scaled scores
+        deviation = manifest.reward_deviation
+        head = HeadWeights(head.weight * deviation, manifest.value_bias * deviation + manifest.reward_mean)
+    return replace(checkpoint, adapter=replace(checkpoint.adapter, head=head), manifest=manifest)
+
+
+def open_gptq_file(path: Path, original: Checkpoint, group_size: int | None) -> Checkpoint:
+    """A lone file has no config or tokenizer, and takes those of the model that it was made from."""
+    config = _with_gptq_settings(Settings(hugging_face_config(original.base), original.base.config.where), path.parent)
+    base, _ = open_hugging_face(Location(path.parent, str(path.resolve())), config, [path], group_size)
+    base.close()
+    return Checkpoint(base, AdapterWeights(), original.folders)
+
+
+def _with_gptq_settings(config: Settings, folder: Path) -> Settings:
+    """AutoGPTQ keeps them in a file of their own."""
+    if not (file := folder / "quantize_config.json").is_file():
+        return config
+    return Settings({"quantization_config": read_json_object(file), **config.values}, config.where)
 
 
 def _open_model(location: Location, config: Settings | None) -> Checkpoint:
@@ -50,7 +76,8 @@ def _open_model(location: Location, config: Settings | None) -> Checkpoint:
             raise RotaError(
                 f"{folder} is in Hugging Face's format, but its config file is a params.json. Leave that out."
             )
-        return Checkpoint(*open_hugging_face(location, config or Settings.read(folder / "config.json")), (folder,))
+        config = _with_gptq_settings(config or Settings.read(folder / "config.json"), folder)
+        return Checkpoint(*open_hugging_face(location, config), (folder,))
     if shard_files(folder):
         if config is None and not (folder / "params.json").is_file():
             raise RotaError(
@@ -87,12 +114,8 @@ def _open_adapter(location: Location, config: Settings | None, locator: Locator)
         raise RotaError(f"{base_name} holds other weights than {location.name} was trained on. {cure}")
 
     adapter = peft.read_adapter(adapter_config, model.base)
-    if manifest and adapter.head:
-        deviation = manifest.reward_deviation
-        raw_head = HeadWeights(adapter.head.weight * deviation, manifest.value_bias * deviation + manifest.reward_mean)
-        adapter = replace(adapter, head=raw_head)
-    elif model.adapter.loras and not manifest:
+    if model.adapter.loras and not manifest:
         raise RotaError(f"{base_name} has LoRA weights of its own, so it cannot also be the base of {location.name}.")
     # Rota's adapter for shards with LoRA keys is those factors trained further, so it replaces them.
-    adapter = replace(adapter, head=adapter.head or model.adapter.head)
-    return Checkpoint(model.base, adapter, (location.folder, *model.folders), manifest)
+    adapter = replace(adapter, head=adapter.head or (None if manifest else model.adapter.head))
+    return Checkpoint(model.base, adapter, (location.folder, *model.folders))

@@ -13,8 +13,8 @@ from rota.errors import RotaError, did_you_mean
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "vocab.txt"]
 # Many repositories hold the weights in several formats. Only the first that is there is fetched.
 _WEIGHT_FILES = [
-    ["model*.safetensors", "adapter_model.safetensors"],
-    ["pytorch_model*.bin", "adapter_model.bin", "consolidated.*.pth"],
+    ["model*.safetensors", "gptq_model*.safetensors", "adapter_model.safetensors"],
+    ["pytorch_model*.bin", "gptq_model*.bin", "adapter_model.bin", "consolidated.*.pth"],
 ]
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

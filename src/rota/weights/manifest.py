@@ -26,8 +26,10 @@ class Manifest(BaseModel):
     reward_mean: float = 0.0
     reward_deviation: float = 1.0
     run_id: str | None = None  # only that run may replace or remove the checkpoint
-    prompting: dict[str, Any] = {}  # the flags that it was evaluated with
+    prompting: dict[str, Any] = {}  # the flags that it was evaluated with, quantisation among them
     today: date | None = None  # as its chat template had it
+    stop_ids: list[int] = []
+    is_verifier: bool | None = None  # whether its head is read as llama-rlhf's are, if its format does not say
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -35,6 +37,11 @@ class Manifest(BaseModel):
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def without_quantisation(prompting: dict[str, Any]) -> dict[str, Any]:
+    """For a whole model, which is what was evaluated as it stands."""
+    return {flag: value for flag, value in prompting.items() if not flag.startswith("quant_")}
 
 
 def read_versioned(kind: type[Versioned], path: Path) -> Versioned | None:

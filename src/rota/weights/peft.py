@@ -21,13 +21,13 @@ from rota.weights.settings import Settings
 CONFIG_FILE = "adapter_config.json"
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PREFIX = "base_model.model."
+_DEFAULT_TARGETS = ["q_proj", "v_proj", "c_attn", "query_key_value"]
 # Options that change what the factors mean. Those that add tensors are caught by their tensors, too.
 _PLAIN_LORA: Mapping[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "use_dora": (False,),
     "use_qalora": (False,),
     "lora_bias": (False,),
-    "fan_in_fan_out": (False,),
     "layer_replication": (None,),
     "alora_invocation_tokens": (None,),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others rewrite the base
@@ -56,7 +56,11 @@ def read_adapter(config: Settings, base: BaseWeights) -> AdapterWeights:
         for key, weight in zip(keys, (matrix.lora_a(rank), matrix.lora_b(rank)), strict=True):
             check_shape(key, stored[key].shape, weight.shape, cure)
         a, b = (stored.pop(key).read().to(torch.float32, copy=True) for key in keys)
-        loras[name] = LoraWeights(a, b, alpha * math.sqrt(rank) if config.switch("use_rslora") else alpha)
+        loras[name] = LoraWeights(
+            a,
+            base.family.rows_to_layout(name, b, base.spec),
+            alpha * math.sqrt(rank) if config.switch("use_rslora") else alpha,
+        )
 
     head_key = names.tensor(f"{VALUE_HEAD}.weight")
     head = HeadWeights(read_head(head_key, stored.pop(head_key), base.spec)) if head_key in stored else None
@@ -72,7 +76,8 @@ def write_adapter(folder: Path, adapter: AdapterWeights, base: BaseWeights) -> N
     names = base.family.names
     loras = {names.module(name): lora for name, lora in adapter.loras.items()}
     tensors = {f"{module}.lora_A.weight": lora.a for module, lora in loras.items()}
-    tensors |= {f"{module}.lora_B.weight": lora.b for module, lora in loras.items()}
+    for name, lora in adapter.loras.items():
+        tensors[f"{names.module(name)}.lora_B.weight"] = base.family.rows_to_file(name, lora.b, base.spec)
     if adapter.head:
         tensors[names.tensor(f"{VALUE_HEAD}.weight")] = adapter.head.weight
     rank, alpha = Counter((lora.rank, lora.alpha) for lora in loras.values()).most_common(1)[0][0]
@@ -85,6 +90,7 @@ def write_adapter(folder: Path, adapter: AdapterWeights, base: BaseWeights) -> N
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": 0.0,
         "bias": "none",
+        "fan_in_fan_out": base.family.transposes,
         "target_modules": _shortest_targets(loras, [names.module(name) for name in matrices(base.spec)]),
         "rank_pattern": {module: lora.rank for module, lora in loras.items() if lora.rank != rank},
         "alpha_pattern": {module: lora.alpha for module, lora in loras.items() if lora.alpha != alpha},
@@ -96,7 +102,7 @@ def write_adapter(folder: Path, adapter: AdapterWeights, base: BaseWeights) -> N
 
 
 def _is_target(module: str, config: Mapping[str, Any]) -> bool:
-    targets, layers = config.get("target_modules") or ["q_proj", "v_proj"], config.get("layers_to_transform")
+    targets, layers = config.get("target_modules") or _DEFAULT_TARGETS, config.get("layers_to_transform")
     if _matches(module, config.get("exclude_modules") or []):
         return False
     if isinstance(targets, str):

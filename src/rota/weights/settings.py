@@ -32,8 +32,8 @@ class Settings:
             raise RotaError(f"{self.where}: {key} should be a positive number, but is {value!r}.")
         return float(value)
 
-    def switch(self, key: str) -> bool:
-        return bool(self.require(key, False, True))
+    def switch(self, key: str, default: bool = False) -> bool:
+        return bool(self.require(key, default, not default))
 
     def require(self, key: str, *supported: Any) -> Any:
         """The key's value, which must be one of `supported`. The first is its default."""

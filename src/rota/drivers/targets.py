@@ -1,0 +1,38 @@
+"""Which matrices get fresh LoRA factors."""
+
+from collections.abc import Mapping
+
+from rota.errors import RotaError, did_you_mean
+from rota.model.layout import OUTPUT, matrices
+from rota.weights.base import BaseWeights
+from rota.weights.meta import NAMES as META_NAMES
+
+
+def lora_targets(wanted: str | None, base: BaseWeights) -> set[str]:
+    """`wanted` lists endings of the modules' names, as PEFT's target_modules does. Meta's names count too."""
+    words = wanted.split(",") if wanted else ["all"]
+    return {name for name, spellings in _spellings(base).items() if any(word in spellings for word in words)}
+
+
+def check_targets(wanted: str | None, learners: Mapping[str, BaseWeights]) -> None:
+    """The learners may be of different families, so a name need suit only one of them."""
+    known = {word for base in learners.values() for spellings in _spellings(base).values() for word in spellings}
+    offered = sorted(word for word in known if "." not in word)
+    for word in wanted.split(",") if wanted else []:
+        if word not in known:
+            raise RotaError(
+                f"--lora_targets: no projection in a block is named '{word}'.{did_you_mean(word, offered)} "
+                f"The names are {', '.join(offered)}."
+            )
+    for role, base in learners.items():
+        if not lora_targets(wanted, base):
+            raise RotaError(f"--lora_targets {wanted} names nothing in the {role}. Add some of {', '.join(offered)}.")
+
+
+def _spellings(base: BaseWeights) -> dict[str, set[str]]:
+    spellings = {}
+    for name in matrices(base.spec).keys() - {OUTPUT}:
+        modules = [names.module(name) for names in (base.family.names, *[META_NAMES] * base.is_meta)]
+        endings = {module.split(".", cut)[-1] for module in modules for cut in range(module.count(".") + 1)}
+        spellings[name] = {"all", "all-linear", *endings}
+    return spellings

@@ -1,0 +1,28 @@
+"""How each model family stores its weights and describes its shape in Hugging Face's format."""
+
+from rota.errors import RotaError
+from rota.weights.families.bloom import BLOOM
+from rota.weights.families.family import Family, ModuleNames
+from rota.weights.families.gpt2 import GPT2
+from rota.weights.families.llama import LLAMA, MISTRAL, QWEN2, QWEN3
+from rota.weights.families.opt import OPT
+from rota.weights.settings import Settings
+
+__all__ = ["LLAMA", "Family", "ModuleNames", "family_of"]
+
+_FAMILIES = {
+    "llama": LLAMA,
+    "mistral": MISTRAL,
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "gpt2": GPT2,
+    "opt": OPT,
+    "bloom": BLOOM,
+}
+
+
+def family_of(config: Settings) -> Family:
+    model_type = config.values.get("model_type")
+    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+        raise RotaError(f"{config.where}: model_type is {model_type!r}. Rota reads: {', '.join(_FAMILIES)}.")
+    return _FAMILIES[model_type]

@@ -1,0 +1,48 @@
+"""BLOOM."""
+
+from rota.model.spec import ModelSpec
+from rota.weights.families.family import HEADS, Family, ModuleNames, head_width
+from rota.weights.settings import Settings
+
+
+def _spec(config: Settings) -> ModelSpec:
+    """The published configs spell the width, the heads and the depth in two ways."""
+    config.require("apply_residual_connection_post_layernorm", False)
+    config.require("slow_but_exact", False)
+    width = config.count("n_embed" if config.values.get("n_embed") else "hidden_size")
+    heads = config.count("num_attention_heads" if "num_attention_heads" in config.values else "n_head")
+    return ModelSpec(
+        vocab_size=config.count("vocab_size"),
+        width=width,
+        mlp_width=4 * width,
+        layers=config.count("num_hidden_layers" if "num_hidden_layers" in config.values else "n_layer"),
+        heads=heads,
+        kv_heads=heads,
+        head_width=head_width(config, width, heads),
+        context=config.count("seq_length", 2048),
+        norm_eps=config.number("layer_norm_epsilon", 1e-5),
+        rotary=None,
+        alibi=True,
+        tied_output=config.switch("tie_word_embeddings", True),
+        attention_bias=True,
+        attention_out_bias=True,
+        mlp_bias=True,
+        norm="layer",
+        embedding_norm=True,
+        activation="gelu_tanh",
+        joins_query_key_value=True,
+    )
+
+
+_NAMES = {
+    "embedding": "transformer.word_embeddings",
+    "embedding_norm": "transformer.word_embeddings_layernorm",
+    "layers.{}.attention_norm": "transformer.h.{}.input_layernorm",
+    "layers.{}.query_key_value": "transformer.h.{}.self_attention.query_key_value",
+    "layers.{}.attention_out": "transformer.h.{}.self_attention.dense",
+    "layers.{}.mlp_norm": "transformer.h.{}.post_attention_layernorm",
+    "layers.{}.up": "transformer.h.{}.mlp.dense_h_to_4h",
+    "layers.{}.down": "transformer.h.{}.mlp.dense_4h_to_h",
+    "norm": "transformer.ln_f",
+}
+BLOOM = Family(ModuleNames(_NAMES | HEADS), _spec, "BloomForCausalLM", "BloomForSequenceClassification")

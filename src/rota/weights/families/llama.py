@@ -1,0 +1,123 @@
+"""Llama, and the families that differ from it in a feature or two."""
+
+from dataclasses import replace
+from typing import Any
+
+from rota.errors import RotaError
+from rota.model.spec import BandedScaling, ModelSpec, RotarySpec
+from rota.weights.families.family import HEADS, Family, ModuleNames
+from rota.weights.settings import Settings
+
+
+def _llama_spec(config: Settings) -> ModelSpec:
+    config.require("hidden_act", "silu")
+    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    return ModelSpec(
+        vocab_size=config.count("vocab_size"),
+        width=width,
+        mlp_width=config.count("intermediate_size"),
+        layers=config.count("num_hidden_layers"),
+        heads=heads,
+        kv_heads=config.count("num_key_value_heads", heads),
+        head_width=config.count("head_dim", width // heads),
+        context=config.count("max_position_embeddings", 2048),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        rotary=_rotary_spec(config),
+        tied_output=config.switch("tie_word_embeddings"),
+        attention_bias=config.switch("attention_bias"),
+        attention_out_bias=config.switch("attention_bias"),
+        mlp_bias=config.switch("mlp_bias"),
+    )
+
+
+def _mistral_spec(config: Settings) -> ModelSpec:
+    """A window that is null is none, and one that is left out is 4,096."""
+    config.require("layer_types", None)
+    has_window = config.values.get("sliding_window", True) is not None
+    return replace(_llama_spec(config), window=config.count("sliding_window", 4096) if has_window else None)
+
+
+def _qwen2_spec(config: Settings) -> ModelSpec:
+    return replace(_llama_spec(config), attention_bias=True, attention_out_bias=False, window=_qwen_window(config))
+
+
+def _qwen3_spec(config: Settings) -> ModelSpec:
+    head_width = config.count("head_dim", 128)
+    return replace(_llama_spec(config), head_width=head_width, head_norm=True, window=_qwen_window(config))
+
+
+def _qwen_window(config: Settings) -> int | None:
+    if not config.switch("use_sliding_window") or config.values.get("sliding_window", True) is None:
+        return None
+    first, layers = config.values.get("max_window_layers", 28), range(config.count("num_hidden_layers"))
+    kinds = config.values.get("layer_types") or ["sliding_attention" if at >= first else "full" for at in layers]
+    if len(set(kinds)) > 1:
+        raise RotaError(f"{config.where}: use_sliding_window for only some layers is not implemented in Rota.")
+    return config.count("sliding_window", 4096) if "sliding_attention" in kinds else None
+
+
+def llama_config(spec: ModelSpec) -> dict[str, Any]:
+    """The config.json of a model from Meta's shards, in the spelling that every version of transformers reads."""
+    assert spec.rotary
+    bands = spec.rotary.banded
+    scaling = bands and {
+        "rope_type": "llama3",
+        "factor": bands.factor,
+        "low_freq_factor": bands.low_frequency_factor,
+        "high_freq_factor": bands.high_frequency_factor,
+        "original_max_position_embeddings": bands.original_context,
+    }
+    return {
+        "model_type": "llama",
+        "vocab_size": spec.vocab_size,
+        "hidden_size": spec.width,
+        "intermediate_size": spec.mlp_width,
+        "num_hidden_layers": spec.layers,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "max_position_embeddings": spec.context,
+        "rms_norm_eps": spec.norm_eps,
+        "rope_theta": spec.rotary.theta,
+        "rope_scaling": scaling,
+    }
+
+
+def _rotary_spec(config: Settings) -> RotarySpec:
+    """transformers 5 keeps all of this in rope_parameters; earlier versions in rope_theta and rope_scaling."""
+    values: dict[str, Any] = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
+    rope = Settings({"rope_type": values.get("type"), **values}, config.where)
+    for settings in (config, rope):
+        settings.require("partial_rotary_factor", 1)
+    theta = rope.number("rope_theta", config.number("rope_theta", 10000.0))
+    match rope.require("rope_type", "default", "linear", "llama3"):
+        case "linear":
+            return RotarySpec(theta, linear_factor=rope.number("factor"))
+        case "llama3":
+            low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+            context = rope.count("original_max_position_embeddings")
+            return RotarySpec(theta, banded=BandedScaling(rope.number("factor"), low, high, context))
+    return RotarySpec(theta)
+
+
+_NAMES = ModuleNames(
+    {
+        "embedding": "model.embed_tokens",
+        "layers.{}.attention_norm": "model.layers.{}.input_layernorm",
+        "layers.{}.query": "model.layers.{}.self_attn.q_proj",
+        "layers.{}.key": "model.layers.{}.self_attn.k_proj",
+        "layers.{}.value": "model.layers.{}.self_attn.v_proj",
+        "layers.{}.query_norm": "model.layers.{}.self_attn.q_norm",
+        "layers.{}.key_norm": "model.layers.{}.self_attn.k_norm",
+        "layers.{}.attention_out": "model.layers.{}.self_attn.o_proj",
+        "layers.{}.mlp_norm": "model.layers.{}.post_attention_layernorm",
+        "layers.{}.gate": "model.layers.{}.mlp.gate_proj",
+        "layers.{}.up": "model.layers.{}.mlp.up_proj",
+        "layers.{}.down": "model.layers.{}.mlp.down_proj",
+        "norm": "model.norm",
+        **HEADS,
+    }
+)
+LLAMA = Family(_NAMES, _llama_spec, "LlamaForCausalLM", "LlamaForSequenceClassification")
+MISTRAL = Family(_NAMES, _mistral_spec, "MistralForCausalLM", "MistralForSequenceClassification")
+QWEN2 = Family(_NAMES, _qwen2_spec, "Qwen2ForCausalLM", "Qwen2ForSequenceClassification")
+QWEN3 = Family(_NAMES, _qwen3_spec, "Qwen3ForCausalLM", "Qwen3ForSequenceClassification")

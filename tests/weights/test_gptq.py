@@ -1,0 +1,100 @@
+"""Against files that are packed here, with Python's integers."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from rota import RotaError
+from rota.weights.checkpoint import open_checkpoint, open_gptq_file
+from tests.support.checkpoints import edit_json, hf_tokenizer, llama, save
+from tests.support.families import tiny
+from tests.support.models import assert_close, load, our_logits, their_logits, their_logprobs
+from tests.support.runs import rollouts
+
+
+def packed(rows, bits):
+    """Each row as one long number, lowest bits first, cut into signed words."""
+    words = []
+    for row in rows.tolist():
+        data = sum(number << bits * place for place, number in enumerate(row)).to_bytes(len(row) * bits // 8, "little")
+        words.append([int.from_bytes(data[at : at + 4], "little", signed=True) for at in range(0, len(data), 4)])
+    return torch.tensor(words, dtype=torch.int32)
+
+
+def gptq_state(model, bits, group_size, with_g_idx=False):
+    """Random codes in place of each matrix. The model is given the weights that they stand for."""
+    state = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    for name, module in model.named_modules():
+        if (".layers." in name or ".h." in name) and getattr(module, "weight", torch.empty(0)).ndim == 2:
+            weight = module.weight.data if isinstance(module, torch.nn.Linear) else module.weight.data.T
+            outputs, inputs = weight.shape
+            group = torch.arange(inputs) // (inputs if group_size == -1 else group_size)
+            group = group[torch.randperm(inputs)] if with_g_idx else group
+            q, z = torch.randint(2**bits, (inputs, outputs)), torch.randint(2**bits, (group.max() + 1, outputs))
+            scales = (torch.rand(z.shape) * 0.3 / 2**bits).half()
+            weight.copy_((scales.float()[group] * (q - z[group] - 1)).T)
+            del state[f"{name}.weight"]
+            state.setdefault(f"{name}.bias", torch.zeros(outputs))
+            state |= {f"{name}.qweight": packed(q.T, bits).T.contiguous(), f"{name}.qzeros": packed(z, bits)}
+            state |= {f"{name}.scales": scales} | ({f"{name}.g_idx": group.int()} if with_g_idx else {})
+    return state
+
+
+def wide_llama():
+    return llama(hidden_size=64, intermediate_size=96)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize(("group_size", "with_g_idx"), [(32, False), (64, False), (-1, False), (16, True)])
+def test_a_gptq_folder_is_a_base(tmp_path, bits, group_size, with_g_idx):
+    """Groups of 64 leave a short one in a row of 96."""
+    model = wide_llama()
+    save(tmp_path, model)
+    save_file(gptq_state(model, bits, group_size, with_g_idx), tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "gptq", "group_size": group_size})
+    assert_close(our_logits(load(tmp_path)), their_logits(model))
+
+
+def test_gpt2s_joint_projection_is_regrouped(tmp_path):
+    model = tiny("gpt2", n_embd=32, n_head=4)
+    save(tmp_path, model)
+    save_file(gptq_state(model, 4, 16), tmp_path / "model.safetensors")
+    assert_close(our_logits(load(tmp_path)), their_logits(model))
+
+
+def test_autogptqs_own_files_and_the_second_format(tmp_path):
+    model = wide_llama()
+    (save(tmp_path, model) / "model.safetensors").unlink()
+    state = gptq_state(model, 8, 32)
+    for name, module in model.named_modules():
+        if f"{name}.scales" in state:  # its zero points are stored as they are
+            module.weight.data += state[f"{name}.scales"].float().repeat_interleave(32, 0).T
+    torch.save(state, tmp_path / "gptq_model-8bit-32g.bin")
+    (tmp_path / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
+    assert_close(our_logits(load(tmp_path)), their_logits(model))
+
+
+def test_a_lone_file_is_the_reference(train, tmp_path):
+    actor, quantised = save(tmp_path / "actor", wide_llama(), hf_tokenizer()), wide_llama()
+    torch.save(gptq_state(quantised, 3, 64), tmp_path / "3bit.pt")
+    result = train(actor_ckpt_dir=actor, initial_model_quant_ckpt=tmp_path / "3bit.pt")
+    for row in rollouts(result.log_dir):
+        reference = their_logprobs(quantised, row["prompt_ids"], row["response_ids"])
+        assert_close(torch.tensor(row["logprobs"]) - torch.tensor(row["kl"]), reference)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state, key: state.pop(f"{key}.scales"), "lacks .*scales"),
+        (lambda state, key: state.update({f"{key}.qweight": state[f"{key}.qweight"][:5]}), "bits for each weight"),
+        (lambda state, key: state.update({f"{key}.g_idx": torch.full([64], 9)}), "g_idx names groups"),
+        (lambda state, key: state[f"{key}.bias"].fill_(1), "bias is not zero"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused(tmp_path, change, message):
+    state = gptq_state(wide_llama(), 4, 32)
+    change(state, "model.layers.1.mlp.up_proj")
+    save_file(state, tmp_path / "q.safetensors")
+    with pytest.raises(RotaError, match=message):
+        open_gptq_file(tmp_path / "q.safetensors", open_checkpoint(str(save(tmp_path / "a", wide_llama()))), None)
