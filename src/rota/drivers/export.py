@@ -166,7 +166,7 @@ class _Export:
         share = (effect * kept).sum().item() / effect.square().sum().item()
         noise = ((kept - share * effect).norm() / effect.norm()).item()
         if share < _ENOUGH_SURVIVES or noise > 0.5:
-            warn("Rounding has taken much of the training away. Use --dtype fp32, or --format peft.")
+            warn("Rounding has taken a part of the training away. Use --dtype fp32, or --format peft.")
         return [
             f"{share:z.0%} of the adapter's effect on the {what} survived the merge into 16 bits, "
             f"and rounding added noise of {noise:.0%} of that effect."
