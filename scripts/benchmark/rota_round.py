@@ -56,7 +56,7 @@ def time_generation(trainer: Trainer, prompts: list[Prompt]) -> float:
     """From a loaded model, as for transformers. Merging LoRA and the tokenizer's decoding count."""
     trainer.stage.place(trainer.troupe.actor)
     started = time.perf_counter()
-    trainer.sample(1, prompts)
+    trainer.maker.sample(1, prompts)
     return time.perf_counter() - started
 
 

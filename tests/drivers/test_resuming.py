@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rota import RotaError
-from rota.drivers import rounds
+from rota.drivers import making, rounds
 from rota.stopping import Cause, Stopped
 from tests.support.checkpoints import CHAT_TEMPLATE, edit_json, hf_tokenizer, llama, questions, save, with_lora
 from tests.support.runs import assert_identical_runs, count_digits, files_of, flat_adapter, rollouts
@@ -25,8 +25,12 @@ def run(train, tmp_path):
     return lambda **flags: train(**{"log_dir": tmp_path / "run", "rollout_size": 4} | flags)
 
 
+def caller_of(phase):
+    return rounds if phase.startswith("update") else making
+
+
 def stop_in(phase, run, monkeypatch, call=2, **flags):
-    work, calls = getattr(rounds, phase), iter(range(1, 99))
+    work, calls = getattr(caller_of(phase), phase), iter(range(1, 99))
 
     def work_or_stop(*arguments):
         if next(calls) == call:
@@ -34,7 +38,7 @@ def stop_in(phase, run, monkeypatch, call=2, **flags):
         return work(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(rounds, phase, work_or_stop)
+        patch.setattr(caller_of(phase), phase, work_or_stop)
         with pytest.raises(KeyboardInterrupt):
             run(**flags)
 
@@ -44,9 +48,9 @@ def test_finished_phases_are_not_repeated(run, train, tmp_path, monkeypatch, pha
     expected = train(rollout_size=4)
     stop_in(phase, run, monkeypatch)
     peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run" / "actor" / "latest")
-    monkeypatch.setattr(rounds.Sampler, "roll_out", None)
+    monkeypatch.setattr(making.Sampler, "roll_out", None)
     for earlier in PHASES[: PHASES.index(phase)]:
-        monkeypatch.setattr(rounds, earlier, None)
+        monkeypatch.setattr(caller_of(earlier), earlier, None)
     assert_identical_runs(run().log_dir, expected.log_dir)
 
 
@@ -103,7 +107,7 @@ def test_a_change_that_is_allowed_keeps_the_samples_and_takes_effect(run, tmp_pa
     after_one = flat_adapter(tmp_path / "run" / "critic" / "latest")
     with pytest.raises(RotaError, match="or add --allow_changes lr,critic_lr"):
         run(lr=0)
-    monkeypatch.setattr(rounds.Sampler, "roll_out", None)
+    monkeypatch.setattr(making.Sampler, "roll_out", None)
     assert torch.equal(flat_adapter(run(lr=0, allow_changes="lr,critic_lr").critic_dir), after_one)
     assert run(lr=0).finished
 
@@ -113,7 +117,7 @@ def test_a_reward_function_that_failed_may_be_mended(run, train, monkeypatch):
     with pytest.raises(RotaError, match="raised TypeError"):
         run(reward_fn=lambda *arguments: next(calls)(*arguments))
     expected = train(rollout_size=4)
-    monkeypatch.setattr(rounds.Sampler, "roll_out", None)
+    monkeypatch.setattr(making.Sampler, "roll_out", None)
     assert_identical_runs(run().log_dir, expected.log_dir)
 
 

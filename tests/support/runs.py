@@ -52,7 +52,7 @@ def assert_identical_runs(actual, expected):
             first, second = (torch.load(run / name, weights_only=False) for run in (actual, expected))
             assert all((first[key] == second[key]).all() for key in second)
     first, second = (
-        [line | {"seconds": 0, "peak_memory_mb": 0} for line in read_lines(run / "metrics.jsonl")]
+        [line | {"seconds": 0, "peak_memory_mb": 0, "phase_memory_mb": 0} for line in read_lines(run / "metrics.jsonl")]
         for run in (actual, expected)
     )
     assert first == second

@@ -33,7 +33,10 @@ DEMO_DEFAULTS: Mapping[str, Any] = {
     "kl_coef": 0.0,
     "truncation_penalty": 0.1,
 }
+_IN_GROUPS = {"samples_per_prompt": 4, "rollout_size": 12, "prompts_per_epoch": TRAINING_QUESTIONS // 4}
 
 
 def demo_config(flags: Mapping[str, Any]) -> TrainConfig:
-    return resolve_config(flags, DEMO_DEFAULTS)
+    """GRPO and RLOO get as many samples, in groups."""
+    is_grouped = str(flags.get("algorithm")).lower() in ("grpo", "rloo")
+    return resolve_config(flags, {**DEMO_DEFAULTS, **(_IN_GROUPS if is_grouped else {})})

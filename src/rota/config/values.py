@@ -12,12 +12,19 @@ from rota.config.text import plain_name
 Records = Sequence[Mapping[str, Any]]
 RewardFunction = Callable[[list[str], list[str], list[dict[str, Any]]], Sequence[float]]
 Pooling = Literal["last", "mean", "dense"]
+Algorithm = Literal["ppo", "grpo", "rloo"]
+KlEstimator = Literal["k1", "k2", "k3"]
+Schedule = Literal["constant", "linear", "cosine"]
+Strategy = Literal["naive", "ddp", "zero2", "zero2_cpu", "fsdp", "fsdp_cpu"]
 
 # A run can go on under new values of these, since its shapes, its place in the data and its samples stay valid.
 CHANGEABLE = (
     *("lr", "critic_lr", "first_round_lr_scale", "max_batch_size", "inner_epochs", "dtype", "label_file"),
     *("reward_fn", "truncation_penalty", "kl_coef", "clip_range", "value_clip", "gamma", "gae_lambda"),
+    *("kl_estimator", "kl_placement", "kl_target", "entropy_coef", "critic_warmup_rounds"),
+    *("lr_schedule", "lr_warmup_rounds", "grader_weight", "reward_fn_weight", "reward_model_weight"),
 )
+_SINKS = ("tensorboard", "wandb")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -106,12 +113,14 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _changeable_flags(value: Any) -> tuple[str, ...]:
-    names = value if isinstance(value, list | tuple) else str(value).split(",")
-    flags = tuple(plain_name(name) for name in names)
-    if not set(flags) <= set(CHANGEABLE):
-        raise ValueError(f"should name some of {', '.join(CHANGEABLE)}")
-    return flags
+def _some_of(choices: Sequence[str]) -> PlainValidator:
+    def validate(value: Any) -> tuple[str, ...]:
+        names = tuple(map(plain_name, value if isinstance(value, list | tuple) else str(value).split(",")))
+        if not set(names) <= set(choices):
+            raise ValueError(f"should name some of {', '.join(choices)}")
+        return names
+
+    return PlainValidator(validate)
 
 
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -121,6 +130,7 @@ RewardSource = Annotated[str | RewardFunction, PlainValidator(_reward_function)]
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Number = Annotated[float, BeforeValidator(_not_a_bool)]
 Count = Annotated[Integer, Field(ge=1)]
+Natural = Annotated[Integer, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
@@ -133,7 +143,8 @@ Temperature = Annotated[Number, AfterValidator(_temperature)]
 PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]
 Dtype = Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
 Seconds = Annotated[float, PlainValidator(_seconds)]
-ChangeableFlags = Annotated[tuple[str, ...], PlainValidator(_changeable_flags)]
+ChangeableFlags = Annotated[tuple[str, ...], _some_of(CHANGEABLE)]
+Sinks = Annotated[tuple[str, ...], _some_of(_SINKS)]
 Task = Annotated[
     Literal["gsm8k", "svamp", "asdiv", "math", "mmlu", "arc", "csqa", "bbh", "agieval", "exact"], Lowercase
 ]

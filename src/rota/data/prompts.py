@@ -20,6 +20,7 @@ class Prompt:
     record: Record
     ids: list[int]
     room: int  # the most tokens that a response may have; under 1 if the prompt is too long
+    repeat: int = 0  # how often its round has had it before, if that outlasts a pass over the file
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,10 @@ class Workload:
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        actor, critic, *others = plan.cast.checkpoints.values()
-        others += [actor] if plan.config.lora_rank == 0 and not plan.cast.reference else []  # as the reference
-        return cls(plan.config, [actor, critic], others, plan.dtype, plan.longest_sequence)
+        cast = plan.cast
+        others = [checkpoint for role, checkpoint in cast.checkpoints.items() if role not in cast.learners]
+        others += [cast.actor] if plan.config.lora_rank == 0 and not cast.reference else []  # as the reference
+        return cls(plan.config, list(cast.learners.values()), others, plan.dtype, plan.longest_sequence)
 
     @property
     def checkpoints(self) -> list[Checkpoint]:

@@ -31,7 +31,7 @@ def check_labels(config: TrainConfig, training: Sequence[Record], held_out: Sequ
         return False
     if held_out and not has_labels:
         warn("--label_file has no labels, so there is no accuracy. If it has, name their field with --label_key.")
-    grader_rewards = not (config.reward_fn or config.reward_model_ckpt_dir)
+    grader_rewards = "grader" in config.reward_weights
     check_gradable(config.task, [*(training if grader_rewards else []), *(held_out if has_labels else [])])
     return has_labels
 

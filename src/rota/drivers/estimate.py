@@ -5,7 +5,7 @@ import torch
 from rota.drivers.budgets import Workload
 from rota.drivers.plan import Plan
 from rota.model.memory import workspace
-from rota.parallel.device import free_memory
+from rota.parallel.device import DTYPES, free_memory
 from rota.phases.context import Budgets
 from rota.report.console import warn
 
@@ -16,7 +16,7 @@ def estimate_memory(plan: Plan, budgets: Budgets, ranks: int) -> tuple[int, int]
     """Bytes on one rank's device, and beside it on its host. On a CPU the first is all."""
     config, load, longest = plan.config, Workload.of(plan), plan.longest_sequence
     roles, replicas = load.footprints(plan.tensor_size), ranks // plan.tensor_size
-    samples = min(plan.rollout_size, len(plan.training_set)) * config.samples_per_prompt
+    samples = min(plan.rollout_size, plan.epoch_size) * config.samples_per_prompt
     rows = max(min(config.max_buffer_size, max(samples, len(plan.held_out))) // replicas, 1)
     cached = max(min(budgets.max_cache_tokens, rows * longest), longest)
     passing, trained = (max(min(budgets.max_micro_tokens, n * longest), longest) for n in (rows, config.max_batch_size))
@@ -31,10 +31,12 @@ def estimate_memory(plan: Plan, budgets: Budgets, ranks: int) -> tuple[int, int]
     working[0] = max(working[0], cached * roles[0].cache_per_token + passing * roles[0].prefill_per_token)
     turns = [role.weights + need + workspace(plan.device.type) for role, need in zip(roles, working, strict=True)]
     states = [role.training_state for role in roles]
+    guest = plan.cast.classifier.classifier.size(DTYPES[plan.dtype]) if plan.cast.classifier else 0
     if plan.device.type == "cpu":
-        return max(turns) + sum(states) + _LIBRARIES, 0
+        return max(*turns, guest) + sum(states) + _LIBRARIES, 0
     bases = {checkpoint.base.identity: role.weights for checkpoint, role in zip(load.checkpoints, roles, strict=True)}
-    return max(map(sum, zip(turns, states, strict=True))), sum(bases.values()) + sum(states) + _LIBRARIES
+    on_host = sum(bases.values()) + guest + sum(states) + _LIBRARIES
+    return max(*map(sum, zip(turns, states, strict=True)), guest), on_host
 
 
 def describe_memory(plan: Plan, budgets: Budgets, ranks: int) -> str:

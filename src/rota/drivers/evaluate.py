@@ -9,7 +9,7 @@ from rota.config.train import TrainConfig
 from rota.data.prompts import choose_format, encode_prompts
 from rota.drivers import data_checks
 from rota.drivers.budgets import Workload, make_context
-from rota.drivers.casting import Pins, find_tokenizer, open_policy, stop_ids
+from rota.drivers.checkpoints import Pins, find_tokenizer, open_policy, stop_ids
 from rota.drivers.opening import describe_model, describe_prompts
 from rota.drivers.plan import explaining_paths, settle_max_seq_len
 from rota.model.adapter import Adapter

@@ -8,7 +8,7 @@ import torch
 
 from rota.config.export import ExportConfig
 from rota.data.tokenizers import Tokenizer, add_hugging_face_form
-from rota.drivers.casting import Pins, find_tokenizer, open_flag, stop_ids
+from rota.drivers.checkpoints import Pins, find_tokenizer, open_flag, stop_ids
 from rota.drivers.plan import explaining_paths
 from rota.errors import RotaError
 from rota.model.adapter import AdapterWeights
@@ -115,6 +115,7 @@ class _Export:
             prompting=prompting,
             today=self.manifest.today,
             is_verifier=self.source.is_verifier if head else None,
+            pooling=self.manifest.pooling,
         ).write(folder)
 
     def check(self, written: Checkpoint) -> list[str]:
@@ -149,7 +150,7 @@ class _Export:
         head, prompting, notes = self.adapter.head, self.manifest.prompting, []
         if head and head.bias:
             notes.append(f"Other programs' heads have no bias: add {head.bias:.6g} to their scores. Rota does so.")
-        if head and self.source.is_verifier and self.config.format != "meta":
+        if head and self.source.pooling == "mean" and self.config.format != "meta":
             notes.append("Its reward is the mean score over the response, where transformers reads the last token's.")
         if not head and (template := prompting.get("prompt_template")):
             notes.append(f"It was trained on prompts of the form {template!r}, which a server will not add.")

@@ -14,18 +14,15 @@ _SHOWN_CHARACTERS = 600
 
 def describe_run(plan: Plan, ranks: int = 1) -> str:
     cast, config = plan.cast, plan.config
-    if cast.reward_model:
-        reward = f"{describe_model(cast.reward_model.checkpoint)}, {cast.reward_model.reading.pooling} pooling"
-    elif config.reward_fn:
-        reward = plan.settings()["reward_fn"]
-    else:
-        reward = f"the {config.task} grader"
+    critic = f"none: {config.algorithm} compares {config.samples_per_prompt} samples of each prompt"
+    if cast.critic:
+        critic = f"{describe_model(cast.critic)}{'' if cast.critic.adapter.head else ', with a zero head'}"
     weights = f" with {config.quant_bits}-bit bases" if config.quant_bits else ", all weights" * (config.lora_rank == 0)
     layout = f", {plan.tensor_size} tensor x {ranks // plan.tensor_size} data parallel" if ranks > 1 else ""
     lines = [
         f"actor   {describe_model(cast.actor)}",
-        f"critic  {describe_model(cast.critic)}{'' if cast.critic.adapter.head else ', with a zero head'}",
-        f"reward  {reward}",
+        f"critic  {critic}",
+        f"reward  {_describe_reward(plan)}",
         *([f"KL to   {describe_model(cast.reference)}"] if cast.reference else []),
         f"run     {len(plan.training_set)} prompts, {config.epochs} epoch(s), {plan.total_rounds} round(s); "
         f"{plan.dtype}{weights} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
@@ -56,6 +53,16 @@ def describe_model(checkpoint: Checkpoint) -> str:
     return f"{checkpoint.base.location.name} ({rounded}{' + its adapter' if checkpoint.adapter.loras else ''})"
 
 
+def _describe_reward(plan: Plan) -> str:
+    cast, weights = plan.cast, plan.config.reward_weights
+    names = {"function": plan.settings()["reward_fn"], "grader": f"the {plan.config.task} grader"}
+    if cast.reward_model:
+        names["model"] = f"{describe_model(cast.reward_model.checkpoint)}, {cast.reward_model.reading.pooling} pooling"
+    elif cast.classifier:
+        names["model"] = cast.classifier.classifier.describe()
+    return " + ".join(names[source] if w == 1 else f"{w:g} x {names[source]}" for source, w in weights.items())
+
+
 def _departures(plan: Plan) -> list[str]:
     """Those of Rota's differences from llama-rlhf that this run's flags leave in force."""
     config, reward_model = plan.config, plan.cast.reward_model
@@ -76,7 +83,7 @@ def _departures(plan: Plan) -> list[str]:
         ),
         (plan.prompt_format.chat_template is not None, "prompts go into a chat template", "--chat_template none"),
         (
-            config.first_round_lr_scale != 1,
+            plan.first_round_lr_scale != 1,
             "the actor's lr is lowered in the first round, not for good",
             f"--lr {config.lr / 10:g} --critic_lr {plan.critic_lr:g} --first_round_lr_scale 1",
         ),

@@ -2,25 +2,30 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 
 from rota.config.train import TrainConfig
 from rota.config.values import RewardFunction
 from rota.data.prompts import Prompt, PromptFormat, choose_format, encode_prompts
 from rota.data.sources import find_files
 from rota.drivers import data_checks
-from rota.drivers.casting import Cast, Pins, choose_cast, stop_ids
+from rota.drivers.casting import Cast, choose_cast
+from rota.drivers.checkpoints import Pins, stop_ids
 from rota.errors import RotaError
 from rota.model.spec import ModelSpec
 from rota.parallel.device import choose_device, choose_dtype
 from rota.parallel.mesh import choose_tensor_size, is_lead_process, world_size
 from rota.ppo.streams import Purpose, stream
+from rota.report.console import warn
 from rota.runtime.locks import refuse_if_locked
 from rota.runtime.run_paths import RunPaths
 from rota.runtime.run_record import RunRecord
@@ -46,12 +51,16 @@ class Plan:
     tensor_size: int
 
     @property
+    def epoch_size(self) -> int:
+        return self.config.prompts_per_epoch or len(self.training_set)
+
+    @property
     def rollout_size(self) -> int:
-        return len(self.training_set) if self.config.rollout_size == "all" else self.config.rollout_size
+        return self.epoch_size if self.config.rollout_size == "all" else self.config.rollout_size
 
     @property
     def rounds_per_epoch(self) -> int:
-        return math.ceil(len(self.training_set) / self.rollout_size)
+        return math.ceil(self.epoch_size / self.rollout_size)
 
     @property
     def total_rounds(self) -> int:
@@ -60,6 +69,14 @@ class Plan:
     @property
     def critic_lr(self) -> float:
         return self.config.lr if self.config.critic_lr is None else self.config.critic_lr
+
+    @property
+    def first_round_lr_scale(self) -> float:
+        config = self.config
+        return config.first_round_lr_scale if config.has_critic or config.was_given("first_round_lr_scale") else 1.0
+
+    def epoch_of(self, round_: int) -> int:
+        return math.ceil(round_ / self.rounds_per_epoch)
 
     @cached_property
     def longest_sequence(self) -> int:
@@ -73,24 +90,38 @@ class Plan:
         return self.longest_sequence if is_lifted else self.max_seq_len
 
     def rounds(self, epoch: int) -> Iterator[list[Prompt]]:
-        """An epoch's prompts, shuffled. A last, smaller round is kept."""
-        order = stream(self.config.seed, Purpose.PROMPT_ORDER, epoch).permutation(len(self.training_set))
-        for start in range(0, len(order), self.rollout_size):
-            yield [self.training_set[index] for index in sorted(order[start : start + self.rollout_size])]
+        """An epoch's prompts, from one shuffled pass over the file after another. A last, smaller round is kept."""
+        count, end = len(self.training_set), epoch * self.epoch_size
+
+        @lru_cache(maxsize=1)
+        def order(pass_: int) -> list[int]:
+            return stream(self.config.seed, Purpose.PROMPT_ORDER, pass_).permutation(count).tolist()
+
+        for start in range(end - self.epoch_size, end, self.rollout_size):
+            places = range(start, min(start + self.rollout_size, end))
+            drawn = sorted(Counter(order(place // count + 1)[place % count] for place in places).items())
+            yield [replace(self.training_set[index], repeat=n) for index, times in drawn for n in range(times)]
+
+    def rounds_after(self, done: int) -> Iterator[tuple[int, list[Prompt]]]:
+        """With their numbers."""
+        epochs, rounds = divmod(done, self.rounds_per_epoch)
+        ahead = chain.from_iterable(map(self.rounds, range(epochs + 1, self.config.epochs + 1)))
+        return enumerate(islice(ahead, rounds, None), done + 1)
 
     def settings(self) -> dict[str, Any]:
         """The flags with their defaults settled. `lora_rank` stays open if the learners' ranks differ."""
         cast, reward_model = self.cast, self.cast.reward_model
-        loaded = [{lora.rank for lora in learner.adapter.loras.values()} for learner in (cast.actor, cast.critic)]
+        loaded = [{lora.rank for lora in learner.adapter.loras.values()} for learner in cast.learners.values()]
         ranks = {rank for found in loaded for rank in found or [self.config.lora_rank]}
         return {
-            **{name: _recordable(value) for name, value in self.config},
-            **{flag: str(folder) for flag, folder in vars(self.paths).items()},
+            **{name: recordable(value) for name, value in self.config},
+            **{flag: str(folder) for flag, folder in self.paths.folders.items()},
             "lora_rank": ranks.pop() if len(ranks) == 1 else None,
             "max_seq_len": self.max_seq_len,
             "tokenizer_path": self.config.tokenizer_path or str(self.cast.tokenizer.path),
             "reward_pooling": reward_model.reading.pooling if reward_model else None,
             "critic_lr": self.critic_lr,
+            "first_round_lr_scale": self.first_round_lr_scale,
             "tensor_parallel_size": self.tensor_size,
             "device": self.device.type,
             "dtype": self.dtype,
@@ -116,9 +147,9 @@ def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
     paths = RunPaths.of(config)
     earlier = RunRecord.read(paths.state_dir)
     if is_lead_process():
-        for folder in vars(paths).values():
+        for folder in paths.folders.values():
             refuse_if_locked(folder)
-    paths.check_apart_from(_inputs(config))
+    paths.check_apart_from(inputs_of(config))
     paths.check(earlier.run_id if earlier else None, config.epochs)
     device = choose_device(config.device)
     training_records = data_checks.read(config, "train_file")
@@ -139,11 +170,11 @@ def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
         encode_prompts(records, prompt_format, max_seq_len, config.max_new_tokens)
         for records in (training_records, held_out_records)
     )
-    vocab_size = min(specs["actor"].vocab_size, specs["critic"].vocab_size)
+    vocab_size = min(specs[role].vocab_size for role in cast.learners)
     data_checks.check_prompts(training_set, vocab_size, max_seq_len, "left out of training")
     data_checks.check_prompts(held_out, vocab_size, max_seq_len, data_checks.UNANSWERED)
     data_checks.check_contexts([*training_set, *held_out], specs)
-    return Plan(
+    plan = Plan(
         config=config,
         paths=paths,
         pins=pins,
@@ -159,6 +190,9 @@ def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
         dtype=choose_dtype(config.dtype, device),
         tensor_size=tensor_size,
     )
+    if config.critic_warmup_rounds >= plan.total_rounds:
+        warn(f"The actor will not train: --critic_warmup_rounds covers all {plan.total_rounds} round(s).")
+    return plan
 
 
 def settle_max_seq_len(config: TrainConfig, actor: ModelSpec) -> int:
@@ -167,9 +201,9 @@ def settle_max_seq_len(config: TrainConfig, actor: ModelSpec) -> int:
     return actor.context if config.max_new_tokens else min(actor.context, config.max_seq_len)
 
 
-def _inputs(config: TrainConfig) -> Iterator[tuple[str, Path]]:
+def inputs_of(config: BaseModel) -> Iterator[tuple[str, Path]]:
     for flag, value in config:
-        is_input = flag.endswith(("_ckpt_dir", "_ckpt", "_file")) or flag in ("tokenizer_path", "chat_template")
+        is_input = flag.endswith(("ckpt_dir", "_ckpt", "_file")) or flag in ("tokenizer_path", "chat_template")
         if is_input and isinstance(value, str):
             if Path(value).exists():
                 yield flag, Path(value)
@@ -177,7 +211,7 @@ def _inputs(config: TrainConfig) -> Iterator[tuple[str, Path]]:
                 yield from ((flag, file) for file in find_files(value))
 
 
-def _recordable(value: Any) -> Any:
+def recordable(value: Any) -> Any:
     """What came from Python rather than from a file can only be described."""
     if isinstance(value, list):
         return f"<{len(value)} records>"

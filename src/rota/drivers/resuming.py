@@ -1,28 +1,25 @@
 """Whether a command starts a run or goes on with one, and refusing one that would make it another run."""
 
-import hashlib
-import json
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+from rota.config.train import TrainConfig
 from rota.config.values import CHANGEABLE
-from rota.data.prompts import Prompt
-from rota.data.tokenizers import Tokenizer
+from rota.drivers.digests import digest, model_parts, record_parts, tokenizer_parts
 from rota.drivers.plan import Plan
 from rota.errors import RotaError
-from rota.runtime.run_paths import METRICS_FILE
+from rota.runtime.run_paths import METRICS_FILE, RunPaths
 from rota.runtime.run_record import RunRecord
 from rota.runtime.state import Progress, SavedState
 from rota.tasks.custom import describe_reward_function
-from rota.weights.checkpoint import Checkpoint
 
 # Every other flag alters the result, so a new flag is guarded unless it is listed here.
 _WITHOUT_EFFECT = {
     *("log_dir", "actor_save_dir", "critic_save_dir", "epochs", "max_time", "keep_last", "allow_changes"),
     *("max_buffer_size", "max_micro_tokens", "max_cache_tokens", "recompute"),
-    *("tensor_parallel_size", "device", "cuda_graphs", "overlap_uploads"),
+    *("tensor_parallel_size", "device", "cuda_graphs", "overlap_uploads", "eval_every", "report_to"),
 }
 # What these lead to is compared, and not their values: a run's inputs may move.
 _BY_CONTENT = {
@@ -33,42 +30,62 @@ _BY_CONTENT = {
 }
 
 
+class Resumable(Protocol):
+    """The plan of any kind of run."""
+
+    @property
+    def config(self) -> TrainConfig: ...
+
+    @property
+    def paths(self) -> RunPaths: ...
+
+    @property
+    def total_rounds(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Start:
     record: RunRecord
     progress: Progress
     changes: dict[str, str]  # those that were allowed
     is_new: bool
+    has_samples: bool = False  # of the unfinished round. Its other phases are of no use without them
 
     def keeps(self, phase: str) -> bool:
         """Of the unfinished round's phases, only the samples outlast a change."""
-        return phase == "sample" or not self.changes
+        return self.has_samples and (phase == "sample" or not self.changes)
 
 
 def describe(plan: Plan) -> RunRecord:
     """The plan as a new run."""
     config, cast = plan.config, plan.cast
-    settings = {flag: value for flag, value in plan.settings().items() if flag not in _WITHOUT_EFFECT | _BY_CONTENT}
-    fresh_rank = None if cast.actor.adapter.loras and cast.critic.adapter.loras else config.lora_rank
+    settings = guarded({flag: value for flag, value in plan.settings().items() if flag in TrainConfig.model_fields})
+    fresh_rank = None if all(learner.adapter.loras for learner in cast.learners.values()) else config.lora_rank
     settings |= {"lora_rank": fresh_rank, "lora_alpha": config.lora_alpha if config.lora_alpha != fresh_rank else None}
     contents = {
-        "actor_ckpt_dir": _digest([sorted(plan.stop_ids), *_model(cast.actor)]),
-        "critic_ckpt_dir": _digest(_model(cast.critic)),
-        "tokenizer_path": _digest(_tokenizer(cast.tokenizer)),
-        "chat_template": _digest([plan.prompt_format.chat_template]),
-        "train_file": _digest(_records(plan.training_set, with_fields=False)),
+        "actor_ckpt_dir": digest([sorted(plan.stop_ids), *model_parts(cast.actor)]),
+        "tokenizer_path": digest(tokenizer_parts(cast.tokenizer)),
+        "chat_template": digest([plan.prompt_format.chat_template]),
+        "train_file": digest(record_parts(plan.training_set, with_fields=False)),
     }
+    if cast.critic:
+        contents["critic_ckpt_dir"] = digest(model_parts(cast.critic))
     if plan.held_out:
-        contents["label_file"] = _digest(_records(plan.held_out, with_fields=False))
+        contents["label_file"] = digest(record_parts(plan.held_out, with_fields=False))
     if reward_model := cast.reward_model:
-        reading = [reward_model.tokenizer.chat_template, *_tokenizer(reward_model.tokenizer)]
-        contents["reward_model_ckpt_dir"] = _digest([*reading, *_model(reward_model.checkpoint)])
+        reading = [reward_model.tokenizer.chat_template, *tokenizer_parts(reward_model.tokenizer)]
+        contents["reward_model_ckpt_dir"] = digest([*reading, *model_parts(reward_model.checkpoint)])
+    if guest := cast.classifier:
+        reading = [guest.tokenizer.chat_template, *tokenizer_parts(guest.tokenizer)]
+        contents["reward_model_ckpt_dir"] = digest([*reading, *(file.sample() for file in guest.classifier.files)])
     if cast.reference:
         flag = "initial_model_quant_ckpt" if config.initial_model_quant_ckpt else "reference_ckpt_dir"
-        contents[flag] = _digest(_model(cast.reference))
+        contents[flag] = digest(model_parts(cast.reference))
     if config.reward_fn:
-        contents["reward_fn"] = _digest([describe_reward_function(config.reward_fn)])
-        settings["train_file"] = f"fields {_digest(_records(plan.training_set, with_fields=True))[:16]}"  # it reads all
+        contents["reward_fn"] = digest([describe_reward_function(config.reward_fn)])
+        settings["train_file"] = (
+            f"fields {digest(record_parts(plan.training_set, with_fields=True))[:16]}"  # it reads all
+        )
     return RunRecord(
         run_id=uuid.uuid4().hex,
         today=plan.pins.today,
@@ -78,19 +95,28 @@ def describe(plan: Plan) -> RunRecord:
     )
 
 
-def find_start(plan: Plan, record: RunRecord) -> Start:
+def guarded(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {flag: value for flag, value in settings.items() if flag not in _WITHOUT_EFFECT | _BY_CONTENT}
+
+
+def find_start(plan: Resumable, record: RunRecord) -> Start:
     """`record` is the plan's own. Nothing is written."""
-    config, log_dir, state = plan.config, plan.paths.log_dir, SavedState(plan.paths.state_dir)
+    config, log_dir, state, folder_flag = plan.config, plan.paths.log_dir, SavedState.of(plan.paths), plan.paths.flag
     earlier = RunRecord.read(state.folder)
     plan.paths.check(earlier.run_id if earlier else None, config.epochs)
     if earlier is None:
         return Start(record, Progress(), {}, is_new=True)
-    progress, changes = state.progress(), record.changes_since(earlier)
+    # A run that is older than a flag ran as its default does.
+    defaults = {flag: field.default for flag, field in TrainConfig.model_fields.items() if not field.is_required()}
+    earlier = earlier.model_copy(update={"settings": defaults | earlier.settings})
+    changes = record.changes_since(earlier)
+    # Under another algorithm a run has other learners, and is not damaged for lacking one.
+    progress = (SavedState(state.folder, ()) if "algorithm" in changes else state).progress()
     logged = (log_dir / METRICS_FILE).read_bytes().count(b"\n") if (log_dir / METRICS_FILE).exists() else 0
     if logged and not progress.rounds:
         raise RotaError(
             f"{log_dir} has logged {logged} round(s), but {state.folder} holds none, so the run cannot resume. "
-            "Restore that folder, or choose another --log_dir."
+            f"Restore that folder, or choose another --{folder_flag}."
         )
     record = record.model_copy(update={"run_id": earlier.run_id})
     if changes and not state.has_work():
@@ -102,64 +128,23 @@ def find_start(plan: Plan, record: RunRecord) -> Start:
         override = f", or add --allow_changes {','.join(changes)}" if set(refused) <= set(CHANGEABLE) else ""
         raise RotaError(
             f"{log_dir} holds a run with other settings: {'; '.join(changes[flag] for flag in refused)}. "
-            f"Put that back to resume it, or choose another --log_dir{override}."
+            f"Put that back to resume it, or choose another --{folder_flag}{override}."
         )
     if progress.rounds > plan.total_rounds:
         raise RotaError(
             f"--epochs is {config.epochs}, but the run in {log_dir} has reached epoch "
-            f"{progress.metrics[-1]['epoch']}. Raise it, or choose another --log_dir."
+            f"{progress.metrics[-1]['epoch']}. Raise it, or choose another --{folder_flag}."
         )
-    return Start(record, progress, changes, is_new=False)
+    has_samples = "sample" in state.phases(progress.rounds + 1)
+    return Start(record, progress, changes, is_new=False, has_samples=has_samples)
 
 
-def describe_start(start: Start, plan: Plan) -> str:
-    rounds, state = start.progress.rounds, SavedState(plan.paths.state_dir)
+def describe_start(start: Start, plan: Resumable) -> str:
+    rounds, state = start.progress.rounds, SavedState.of(plan.paths)
     if rounds == plan.total_rounds:
         return f"start   the run has finished its {rounds} round(s); a higher --epochs extends it"
     if not state.has_work():
         return "start   a new run"
-    kept = sorted(phase.name for phase in state.unfinished_dir(rounds + 1).glob("[!.]*") if start.keeps(phase.name))
+    kept = [phase for phase in state.phases(rounds + 1) if start.keeps(phase)]
     phases = f", of which these are kept: {', '.join(kept)}" if kept else ""
     return "; ".join([f"start   resuming at round {rounds + 1}{phases}", *start.changes.values()])
-
-
-def _model(checkpoint: Checkpoint) -> Iterator[Any]:
-    """Its shape is left to the weights and a few numbers, so that a later Rota's larger spec gives the same digest."""
-    spec, head = checkpoint.base.spec, checkpoint.adapter.head
-    rotary = spec.rotary and (
-        spec.rotary.theta,
-        spec.rotary.linear_factor,
-        spec.rotary.banded and spec.rotary.banded.factor,
-    )
-    yield spec.heads, spec.norm_eps, rotary, head and head.bias
-    if spec.window or spec.activation != "gated_silu":
-        yield spec.window, spec.activation
-    yield [lora.alpha for lora in checkpoint.adapter.loras.values()]
-    yield from (file.sample() for file in checkpoint.base.files)
-    yield from (tensor.numpy().tobytes() for tensor in checkpoint.adapter.tensors().values())
-
-
-def _tokenizer(tokenizer: Tokenizer) -> list[Any]:
-    return [sorted(tokenizer.vocabulary.items()), tokenizer.encode("A probe: 1,024 d\u00e9j\u00e0 vu.\n")]
-
-
-def _records(prompts: Sequence[Prompt], *, with_fields: bool) -> Iterator[Any]:
-    for prompt in prompts:
-        record = prompt.record
-        fields = sorted(record.fields.items(), key=lambda field: str(field[0])) if with_fields else None
-        yield prompt.index, record.instruction, record.history, record.label, fields
-
-
-def _digest(parts: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    encoder = json.JSONEncoder(default=_stable, skipkeys=True)
-    for part in parts:
-        digest.update(part if isinstance(part, bytes) else encoder.encode(part).encode())
-    return digest.hexdigest()
-
-
-def _stable(value: object) -> str:
-    """An object's default text has its address in it, and a set's order changes from process to process."""
-    if isinstance(value, set | frozenset):
-        return str(sorted(map(str, value)))
-    return type(value).__name__ if " at 0x" in (text := str(value)) else text

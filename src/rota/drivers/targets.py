@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from rota.errors import RotaError, did_you_mean
-from rota.model.layout import OUTPUT, matrices
+from rota.model.layout import block_matrices
 from rota.weights.base import BaseWeights
 from rota.weights.meta import NAMES as META_NAMES
 
@@ -16,6 +16,8 @@ def lora_targets(wanted: str | None, base: BaseWeights) -> set[str]:
 
 def check_targets(wanted: str | None, learners: Mapping[str, BaseWeights]) -> None:
     """The learners may be of different families, so a name need suit only one of them."""
+    if wanted and not learners:
+        raise RotaError("--lora_targets is for fresh adapters, and a loaded adapter keeps its own. Leave the flag out.")
     known = {word for base in learners.values() for spellings in _spellings(base).values() for word in spellings}
     offered = sorted(word for word in known if "." not in word)
     for word in wanted.split(",") if wanted else []:
@@ -31,7 +33,7 @@ def check_targets(wanted: str | None, learners: Mapping[str, BaseWeights]) -> No
 
 def _spellings(base: BaseWeights) -> dict[str, set[str]]:
     spellings = {}
-    for name in matrices(base.spec).keys() - {OUTPUT}:
+    for name in block_matrices(base.spec):
         modules = [names.module(name) for names in (base.family.names, *[META_NAMES] * base.is_meta)]
         endings = {module.split(".", cut)[-1] for module in modules for cut in range(module.count(".") + 1)}
         spellings[name] = {"all", "all-linear", *endings}

@@ -1,7 +1,11 @@
 """The roles of a PPO run, built from its plan. No base weights are loaded yet."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
+from rota.config.train import TrainConfig
 from rota.drivers.plan import Plan
 from rota.drivers.targets import lora_targets
 from rota.model.adapter import Adapter, AdapterWeights, fresh_loras
@@ -10,6 +14,7 @@ from rota.model.quantised import Quantisation
 from rota.parallel.device import DTYPES
 from rota.parallel.mesh import Mesh
 from rota.ppo.streams import Purpose, stream
+from rota.runtime.guests import Guest
 from rota.runtime.optimizer import AdapterOptimizer
 from rota.runtime.roles import Base, Learner, OwnBase, Role
 from rota.weights.checkpoint import Checkpoint
@@ -19,38 +24,48 @@ from rota.weights.checkpoint import Checkpoint
 class Troupe:
     actor: Learner
     reference: Role  # by default, the actor as it was when the run started
-    critic: Learner
+    critic: Learner | None
     reward_model: Role | None
+    classifier: Guest | None = None
+
+    @property
+    def learners(self) -> list[Learner]:
+        return [self.critic, self.actor] if self.critic else [self.actor]
 
 
 def build_troupe(plan: Plan, mesh: Mesh) -> Troupe:
     config, cast = plan.config, plan.cast
-    bases: dict[object, Base] = {}
+    reference, critic = cast.reference or cast.actor, cast.critic
+    roles = RoleBuilder(config, plan.dtype, mesh, policies=[cast.actor, reference])
+    scorer = cast.reward_model.checkpoint if cast.reward_model else None
+    return Troupe(
+        actor=roles.learner("actor", cast.actor, cast.actor.adapter.as_policy(), Purpose.ACTOR_ADAPTER),
+        reference=roles.frozen("reference", reference, reference.adapter.as_policy()),
+        critic=roles.learner("critic", critic, as_scorer(critic), Purpose.CRITIC_ADAPTER) if critic else None,
+        reward_model=roles.frozen("reward model", scorer, as_scorer(scorer)) if scorer else None,
+        classifier=Guest(cast.classifier.classifier, DTYPES[plan.dtype]) if cast.classifier else None,
+    )
 
-    reference, dtype = cast.reference or cast.actor, DTYPES[plan.dtype]
 
-    def base_of(checkpoint: Checkpoint) -> Base:
-        identity = checkpoint.base.identity
-        if identity not in bases:
-            bases[identity] = Base(
-                checkpoint.base,
-                mesh.tensor,
-                dtype,
-                with_output=identity in (cast.actor.base.identity, reference.base.identity),
-                keep_on_host=mesh.device.type != "cpu",
-                overlap_uploads=config.overlap_uploads and mesh.device.type == "cuda",
-                quantisation=Quantisation.of(config.quant_bits, config.quant_group_size),
-            )
-        return bases[identity]
+def as_scorer(checkpoint: Checkpoint) -> AdapterWeights:
+    return checkpoint.adapter.as_scorer(checkpoint.base.spec.embedding_width)
 
-    def frozen(name: str, checkpoint: Checkpoint, weights: AdapterWeights) -> Role:
-        adapter = Adapter(weights, checkpoint.base.spec, mesh.tensor).requires_grad_(False)
-        return Role(name, base_of(checkpoint), adapter)
 
-    def learner(name: str, checkpoint: Checkpoint, weights: AdapterWeights, lr: float, purpose: Purpose) -> Learner:
-        files, base = checkpoint.base, base_of(checkpoint)
+class RoleBuilder:
+    """Roles whose base files are the same get one base. Only those of the `policies` load their output weights."""
+
+    def __init__(self, config: TrainConfig, dtype: str, mesh: Mesh, policies: Sequence[Checkpoint]) -> None:
+        self._config, self._dtype, self._mesh, self._policies = config, DTYPES[dtype], mesh, policies
+        self._bases: dict[object, Base] = {}
+
+    def frozen(self, name: str, checkpoint: Checkpoint, weights: AdapterWeights) -> Role:
+        adapter = Adapter(weights, checkpoint.base.spec, self._mesh.tensor).requires_grad_(False)
+        return Role(name, self._base_of(checkpoint), adapter)
+
+    def learner(self, name: str, checkpoint: Checkpoint, weights: AdapterWeights, purpose: Purpose) -> Learner:
+        config, mesh, files, base = self._config, self._mesh, checkpoint.base, self._base_of(checkpoint)
         if not weights.loras and config.lora_rank == 0:
-            base = OwnBase(files, mesh.tensor, dtype, with_output=not weights.head, keep_on_host=False)
+            base = OwnBase(files, mesh.tensor, self._dtype, with_output=not weights.head, keep_on_host=False)
             unused = f"{OUTPUT}.weight" if weights.head else None
             weights = replace(weights, body={key: t.read() for key, t in files.tensors.items() if key != unused})
         elif not weights.loras:
@@ -59,17 +74,19 @@ def build_troupe(plan: Plan, mesh: Mesh) -> Troupe:
             weights = replace(weights, loras={key: lora for key, lora in loras.items() if key in targets})
         adapter = Adapter(weights, files.spec, mesh.tensor)
         files.close()
-        optimizer = AdapterOptimizer(adapter, lr, mesh, scale_loss=plan.dtype == "fp16")
+        optimizer = AdapterOptimizer(adapter, config.lr, mesh, scale_loss=self._dtype == torch.float16)
         return Learner(name, base, adapter, optimizer)
 
-    def as_scorer(checkpoint: Checkpoint) -> AdapterWeights:
-        return checkpoint.adapter.as_scorer(checkpoint.base.spec.embedding_width)
-
-    policy = cast.actor.adapter.as_policy()
-    scorer = cast.reward_model.checkpoint if cast.reward_model else None
-    return Troupe(
-        actor=learner("actor", cast.actor, policy, config.lr, Purpose.ACTOR_ADAPTER),
-        reference=frozen("reference", reference, reference.adapter.as_policy()),
-        critic=learner("critic", cast.critic, as_scorer(cast.critic), plan.critic_lr, Purpose.CRITIC_ADAPTER),
-        reward_model=frozen("reward model", scorer, as_scorer(scorer)) if scorer else None,
-    )
+    def _base_of(self, checkpoint: Checkpoint) -> Base:
+        config, mesh, identity = self._config, self._mesh, checkpoint.base.identity
+        if identity not in self._bases:
+            self._bases[identity] = Base(
+                checkpoint.base,
+                mesh.tensor,
+                self._dtype,
+                with_output=identity in [policy.base.identity for policy in self._policies],
+                keep_on_host=mesh.device.type != "cpu",
+                overlap_uploads=config.overlap_uploads and mesh.device.type == "cuda",
+                quantisation=Quantisation.of(config.quant_bits, config.quant_group_size),
+            )
+        return self._bases[identity]

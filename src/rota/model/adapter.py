@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rota.model.frozen import OwnWeight
 from rota.model.layout import OUTPUT, Weight, base_weights, block_matrices, matrices
 from rota.model.spec import ModelSpec
 from rota.parallel.group import Group
+from rota.parallel.shards import sharded_like, unsharded
 from rota.ppo.rewards import RewardScale
 
 VALUE_HEAD = "value_head"
@@ -124,8 +126,10 @@ class Adapter(nn.Module):
             if (lora := weights.loras.get(name))
         ]
         self._layouts = base_weights(spec)
-        self.body = {name: _own(self._layouts[name].take(whole, group)) for name, whole in weights.body.items()}
-        self._registered = nn.ModuleList([*self.loras, nn.ParameterList(self.body.values())])
+        self.body = {
+            name: OwnWeight(_own(self._layouts[name].take(whole, group))) for name, whole in weights.body.items()
+        }
+        self._registered = nn.ModuleList([*self.loras, *self.body.values()])
         self.head = ValueHead(weights.head) if weights.head else None
 
     def trainables(self) -> Iterator[Trainable]:
@@ -133,8 +137,8 @@ class Adapter(nn.Module):
             matrix = self._matrices[lora.name]
             yield Trainable(f"{lora.name}.lora_a", lora.a, matrix.lora_a(lora.rank), matrix.splits_outputs)
             yield Trainable(f"{lora.name}.lora_b", lora.b, matrix.lora_b(lora.rank), not matrix.splits_outputs)
-        for name, parameter in self.body.items():
-            yield Trainable(name, parameter, self._layouts[name], self._layouts[name].has_partial_gradient)
+        for name, own in self.body.items():
+            yield Trainable(name, own.weight, self._layouts[name], self._layouts[name].has_partial_gradient)
         if self.head:
             yield Trainable(f"{VALUE_HEAD}.weight", self.head.weight, Weight(tuple(self.head.weight.shape)), False)
 
@@ -143,14 +147,16 @@ class Adapter(nn.Module):
         """Take this rank's slices of an adapter of the same shape."""
         tensors = weights.tensors()
         for trainable in self.trainables():
-            trainable.parameter.copy_(trainable.layout.take(tensors[trainable.name], self._group))
+            part = trainable.layout.take(tensors[trainable.name], self._group)
+            trainable.parameter.copy_(sharded_like(part, trainable.parameter))
         if self.head and weights.head:
             self.head.bias = weights.head.bias
 
     def whole(self) -> AdapterWeights:
-        """Gathered from the tensor-parallel ranks, all of which must call this."""
+        """Gathered from the ranks that split it, all of which must call this."""
         tensors = {
-            t.name: t.layout.join(t.parameter.detach(), self._group).to("cpu", copy=True) for t in self.trainables()
+            t.name: t.layout.join(unsharded(t.parameter.detach()), self._group).to("cpu", copy=True)
+            for t in self.trainables()
         }
         loras = {
             lora.name: LoraWeights(tensors[f"{lora.name}.lora_a"], tensors[f"{lora.name}.lora_b"], lora.alpha)

@@ -41,7 +41,6 @@ class Decoder(nn.Module):
         if with_output:
             self.output = Projection({OUTPUT: output}, group, EMBEDDING if spec.tied_output else None)
         self.value_head: ValueHead | None = None
-        self.body = nn.ParameterList()  # a role's own weights, if it trains them all
 
     def forward(
         self,
@@ -72,7 +71,7 @@ class Decoder(nn.Module):
     @property
     def like(self) -> Tensor:
         """An empty tensor of the model's type, on its device."""
-        return (self.body[0] if self.embedding.is_trained else self.embedding.weight).new_empty(0, dtype=self.dtype)
+        return torch.empty(0, dtype=self.dtype, device=self.embedding.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, D] -> [N, V] in fp32, on every rank. Not for gradients: see `logprobs`."""
@@ -95,7 +94,6 @@ class Decoder(nn.Module):
                 module.wear(loras)
             if adapter and adapter.body:
                 module.thaw(adapter.body, self.dtype)
-        self.body = nn.ParameterList(adapter.body.values() if adapter else [])
         self.value_head = adapter.head if adapter else None
 
     def prepare_to_generate(self, rows: int, *, merge: bool) -> None:

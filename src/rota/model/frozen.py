@@ -12,6 +12,14 @@ Loaded = Mapping[tuple[str, ...], Tensor | PackedWeight]
 _ABSENT = torch.empty(0, device="meta")
 
 
+class OwnWeight(nn.Module):
+    """One of a role's own weights. FSDP swaps a parameter where a module holds it, so it is always read from here."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+
 class FrozenModule(nn.Module):
     """`sources` maps each parameter to the layout's weights that it stacks along dim 0.
 
@@ -28,12 +36,13 @@ class FrozenModule(nn.Module):
     def read(self, parameter: str = "weight") -> Tensor:
         """In the type that the model computes in, whether it is loaded so, packed, or being trained."""
         if self._trained:
-            parts = [part.to(self._dtype) for part in self._trained[parameter]]
+            parts = [part.weight.to(self._dtype) for part in self._trained[parameter]]
             return parts[0] if len(parts) == 1 else torch.cat(parts)
         return self.packed.unpack() if self.packed and parameter == "weight" else getattr(self, parameter)
 
     def load(self, tensors: Loaded) -> None:
-        self._trained: dict[str, list[nn.Parameter]] = {}
+        self._trained: dict[str, list[OwnWeight]] = {}
+        self._own: nn.ModuleList | None = None
         self.packed: PackedWeight | None = None
         for parameter, names in self.sources.items():
             stored = tensors[names]
@@ -48,10 +57,15 @@ class FrozenModule(nn.Module):
     def is_trained(self) -> bool:
         return bool(self._trained)
 
-    def thaw(self, body: Mapping[str, nn.Parameter], dtype: torch.dtype) -> None:
+    @property
+    def device(self) -> torch.device:
+        return (self._trained["weight"][0] if self._trained else self).weight.device
+
+    def thaw(self, body: Mapping[str, OwnWeight], dtype: torch.dtype) -> None:
         """Run on a role's own fp32 weights, until the next `load`."""
         self.unload()
         self._trained = {parameter: [body[name] for name in names] for parameter, names in self.sources.items()}
+        self._own = nn.ModuleList(part for parts in self._trained.values() for part in parts)
         self._dtype = dtype
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Log-probabilities from hidden states, a few rows at a time, so that [T, V] logits never exist."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,19 @@ def token_logprobs(model: Decoder, hidden: Tensor, targets: Tensor, temperature:
         rows = targets - model.vocabulary.start
         return _TargetLogprobs.apply(model.output(hidden), rows, temperature, model.group)
 
+    return _in_chunks(model, hidden, targets, compute)
+
+
+def token_entropies(model: Decoder, hidden: Tensor, temperature: float) -> Tensor:
+    """[N, D] -> the entropy of each row's distribution [N], in fp32."""
+
+    def compute(hidden: Tensor, _: Tensor) -> Tensor:
+        return _Entropies.apply(model.output(hidden), temperature, model.group)
+
+    return _in_chunks(model, hidden, hidden.new_empty(len(hidden)), compute)
+
+
+def _in_chunks(model: Decoder, hidden: Tensor, targets: Tensor, compute: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     rows = max(1, LOGITS_PER_CHUNK[hidden.device.type] * model.group.size // model.spec.vocab_size)
     chunks = [slice(start, start + rows) for start in range(0, len(hidden), rows)]
     needs_slopes = torch.is_grad_enabled()
@@ -26,17 +40,17 @@ def token_logprobs(model: Decoder, hidden: Tensor, targets: Tensor, temperature:
         return torch.cat([checkpoint(compute, hidden[chunk], targets[chunk], use_reentrant=False) for chunk in chunks])
 
     # Allocated first: small results that outlive a chunk would pin the heap between one chunk's logits and the next's.
-    logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+    results = hidden.new_empty(len(hidden), dtype=torch.float32)
     slopes = torch.empty_like(hidden) if needs_slopes else None
     for chunk in chunks:
         detached = hidden[chunk].detach().requires_grad_(needs_slopes)
         found = compute(detached, targets[chunk])
-        logprobs[chunk] = found.detach()
+        results[chunk] = found.detach()
         if slopes is not None:
             # Row n's result depends on row n alone, so one backward pass, made now, finds every row's slope.
             # The logits can then go, and need not be computed again.
             (slopes[chunk],) = torch.autograd.grad(found.sum(), detached)
-    return logprobs if slopes is None else logprobs + ((hidden - hidden.detach()) * slopes).sum(-1)
+    return results if slopes is None else results + ((hidden - hidden.detach()) * slopes).sum(-1)
 
 
 class _TargetLogprobs(torch.autograd.Function):
@@ -66,3 +80,21 @@ class _TargetLogprobs(torch.autograd.Function):
         weights, total, columns, is_here = ctx.saved_tensors
         grad = grad[:, None] / ctx.temperature
         return weights.mul_(-grad / total).scatter_add_(1, columns, grad * is_here), None, None, None
+
+
+class _Entropies(torch.autograd.Function):
+    """Of softmax(logits / temperature), where each rank holds some columns of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, temperature: float, group: Group) -> Tensor:
+        shifted = (logits.float() - group.max_(logits.amax(1, keepdim=True).float())) / temperature
+        logprobs = shifted.sub_(group.sum_(shifted.exp().sum(1, keepdim=True)).log())
+        entropies = group.sum_(-(logprobs.exp() * logprobs).sum(1, keepdim=True))
+        ctx.save_for_backward(logprobs, entropies)
+        ctx.temperature = temperature
+        return entropies[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logprobs, entropies = ctx.saved_tensors
+        return logprobs.exp().mul_(logprobs + entropies).mul_(-grad[:, None] / ctx.temperature), None, None

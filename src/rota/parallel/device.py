@@ -84,12 +84,23 @@ def free_memory(device: torch.device) -> int | None:
     return int(available[1]) * 2**10 if available else None
 
 
+def memory_mb(device: torch.device) -> float:
+    """What this process holds: in tensors on a GPU, or resident on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device) / 2**20
+    return _status_mb("VmRSS") or peak_memory_mb(device)
+
+
 def peak_memory_mb(device: torch.device) -> float:
-    """The most that this process has held: in tensors on a GPU, or resident on a CPU."""
+    """The most that it has held."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
-    status = Path("/proc/self/status")
     # On Linux, getrusage would start from the parent process's peak.
-    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
-        return int(peak[1]) / 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return _status_mb("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def _status_mb(key: str) -> float | None:
+    status = Path("/proc/self/status")
+    found = re.search(rf"{key}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) / 2**10 if found else None

@@ -36,6 +36,10 @@ class Mesh:
     def is_lead(self) -> bool:
         return self.hosts.rank == 0
 
+    def describe(self, dtype: str) -> str:
+        """All that a run's budgets were chosen for."""
+        return f"{self.tensor.size} x {self.data.size} on {self.device.type} in {dtype}"
+
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """This replica's items. Neighbours stay together, since they may share a prompt."""
         rank, size = self.data.rank, self.data.size

@@ -9,7 +9,7 @@ from torch import Tensor
 from rota.model.attention import PackedAttention
 from rota.model.decoder import Decoder
 from rota.model.logprobs import token_logprobs
-from rota.model.packing import pack
+from rota.model.packing import PackedBatch, pack
 from rota.phases.context import Context
 from rota.ppo.records import Sample
 
@@ -27,16 +27,16 @@ class Readable(Protocol):
 Item = TypeVar("Item", bound=Readable)
 
 
-def micro_batches(model: Decoder, items: Sequence[Readable], context: Context) -> Iterator[tuple[list[int], Tensor]]:
-    """For each micro-batch: which items it holds, and their responses' hidden states [sum of R, D]."""
+def micro_batches(items: Sequence[Readable], context: Context) -> Iterator[PackedBatch]:
     sequences = [item.inputs for item in items]
-    for batch in pack(sequences, context.budgets.max_micro_tokens, context.max_rows, context.mesh.device):
-        wanted = batch.tails([items[member].response_length for member in batch.members])
-        attention = PackedAttention(batch, model.kernel(context.kernel))
-        yield (
-            batch.members,
-            model(batch.tokens, batch.positions, attention, wanted, recompute=context.budgets.recompute),
-        )
+    return pack(sequences, context.budgets.max_micro_tokens, context.max_rows, context.mesh.device)
+
+
+def response_states(model: Decoder, batch: PackedBatch, items: Sequence[Readable], context: Context) -> Tensor:
+    """The hidden states [sum of R, D] of those of the `items` that are the batch's members, in its order."""
+    wanted = batch.tails([items[member].response_length for member in batch.members])
+    attention = PackedAttention(batch, model.kernel(context.kernel))
+    return model(batch.tokens, batch.positions, attention, wanted, recompute=context.budgets.recompute)
 
 
 @torch.no_grad()
@@ -52,11 +52,14 @@ def read_responses(
     def read_share(share: Sequence[Item]) -> list[Tensor]:
         results: dict[int, Tensor] = {}
         with context.progress(phase, share) as bar:
-            for members, hidden in micro_batches(model, share, context):
-                held = [share[member] for member in members]
+            for batch in micro_batches(share, context):
+                held, hidden = (
+                    [share[member] for member in batch.members],
+                    response_states(model, batch, share, context),
+                )
                 rows = read(hidden, held).cpu().split([item.response_length for item in held])
-                results.update(zip(members, (row.clone() for row in rows), strict=True))
-                bar.update(len(members))
+                results.update(zip(batch.members, (row.clone() for row in rows), strict=True))
+                bar.update(len(batch.members))
         return [results[index] for index in range(len(share))]
 
     return context.within_memory("scoring", lambda: context.mesh.map(read_share, items))

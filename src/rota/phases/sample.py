@@ -23,7 +23,7 @@ class Sampler:
         self, actor: Decoder, prompts: Sequence[Prompt], sampling: Sampling, *, copies: int, seed: int, round_: int
     ) -> list[Sample]:
         """`copies` samples of each prompt, side by side."""
-        draws = [(prompt, copy) for prompt in prompts for copy in range(copies)]
+        draws = [(prompt, prompt.repeat * copies + copy) for prompt in prompts for copy in range(copies)]
 
         def requests() -> list[Request]:
             return [Request(p.ids, p.room, stream(seed, Purpose.SAMPLE, round_, p.index, copy)) for p, copy in draws]

@@ -1,6 +1,5 @@
 """Rewards. Each function returns [R] raw scores for each response, one for each of the actor's tokens."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,9 +37,14 @@ def score_with_model(
                 f"model's tokens, and that model has {limit} positions. Start a run with a lower --max_seq_len."
             )
     rows = read_responses("score", model, transcripts, lambda hidden, _: model.values(hidden), context)
-    totals = [(row[-1] if reading.pooling == "last" else row.mean()).item() for row in rows]
-    pooled = _on_last_tokens(totals, responses, "The reward model")
+    totals = [pool(row, reading.pooling).item() for row in rows]
+    pooled = on_last_tokens(totals, responses, "The reward model")
     return rows if reading.pooling == "dense" else pooled
+
+
+def pool(scores: Tensor, pooling: Pooling) -> Tensor:
+    """[R] -> a response's one score."""
+    return scores[-1] if pooling == "last" else scores.mean()
 
 
 def score_with_function(function: RewardFunction, responses: Sequence[Response], context: Context) -> list[Tensor]:
@@ -49,18 +53,18 @@ def score_with_function(function: RewardFunction, responses: Sequence[Response],
 
     def call() -> list[float]:
         with context.progress("score", responses):
-            fields = [copy.deepcopy(dict(record.fields)) for record in records]
+            fields = [dict(record.fields) for record in records]
             prompts, texts = [record.instruction for record in records], [r.text for r in responses]
             return call_reward_function(function, prompts, texts, fields, [record.where for record in records])
 
-    return _on_last_tokens(context.mesh.on_lead(call), responses, "The reward function")
+    return on_last_tokens(context.mesh.on_lead(call), responses, "The reward function")
 
 
 def score_with_grader(task: str, responses: Sequence[Response], context: Context) -> list[Tensor]:
     """1 for a right answer that ends, else 0."""
     finished = [response for response in responses if response.finished]
     grades = iter(grade_responses("score", task, finished, context))
-    return _on_last_tokens([r.finished and next(grades).correct for r in responses], responses, "The grader")
+    return on_last_tokens([r.finished and next(grades).correct for r in responses], responses, "The grader")
 
 
 def grade_responses(phase: str, task: str, responses: Sequence[Response], context: Context) -> list[Grade]:
@@ -80,7 +84,7 @@ def grade_responses(phase: str, task: str, responses: Sequence[Response], contex
     return grades
 
 
-def _on_last_tokens(totals: Sequence[float], responses: Sequence[Response], source: str) -> list[Tensor]:
+def on_last_tokens(totals: Sequence[float], responses: Sequence[Response], source: str) -> list[Tensor]:
     for total, response in zip(totals, responses, strict=True):
         if not math.isfinite(total) or abs(total) > 1e15:  # its square must be finite in fp32, too
             raise RewardFailure(

@@ -1,35 +1,32 @@
-"""The two updates: one minibatch loop, with the actor's loss or the critic's."""
+"""The two updates of PPO: the same minibatches, with the actor's loss or the critic's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rota.errors import RotaError
+from rota.config.values import KlEstimator
 from rota.model.decoder import Decoder
+from rota.model.logprobs import token_entropies
 from rota.phases.context import Context
-from rota.phases.passes import micro_batches, response_logprobs
+from rota.phases.passes import response_logprobs
+from rota.phases.steps import Objective, Optimizer, Update, mean_loss, per_token
+from rota.ppo.kl import estimate_kl
 from rota.ppo.losses import policy_loss, probability_ratio, value_loss
 from rota.ppo.records import Experience
 from rota.ppo.streams import Purpose, stream
 
 Minibatch = Sequence[Experience]
-# Hidden states [N, D] and whose they are -> [N, k]: each token's loss, then anything else worth reporting.
-TokenTerms = Callable[[Tensor, Minibatch], Tensor]
-
-
-class Optimizer(Protocol):
-    def step(self, backward: Callable[[float], None]) -> float | None:
-        """Have `backward(loss_scale)` fill the gradients, and apply them. Returns their norm, or None if skipped."""
 
 
 @dataclass(frozen=True)
-class _Step:
-    terms: Tensor  # [the minibatch's tokens, k]
-    grad_norm: float
+class Regularisers:
+    """What the actor's loss has beside the clipped objective."""
+
+    kl_coef: float = 0.0
+    kl_estimator: KlEstimator = "k3"
+    entropy_coef: float = 0.0
 
 
 def cut_minibatches(
@@ -50,86 +47,47 @@ def update_actor(
     temperature: float,
     clip_range: float,
     context: Context,
+    regularisers: Regularisers | None = None,
 ) -> dict[str, float]:
-    def terms(hidden: Tensor, held: Minibatch) -> Tensor:
-        logprobs = response_logprobs(actor, hidden, [e.sample for e in held], temperature)
-        ratio = probability_ratio(logprobs, _joined((e.sample.sampler_logprobs for e in held), hidden))
-        loss = policy_loss(ratio, _joined((e.advantages for e in held), hidden), clip_range)
-        return torch.stack([loss, (ratio.detach() - 1).abs()], 1)
-
-    steps = _optimise("actor", actor, optimizer, minibatches, terms, context)
-    return {
-        "policy_loss": fmean(step.terms[:, 0].mean().item() for step in steps),
-        "clip_fraction": (torch.cat([step.terms[:, 1] for step in steps]) > clip_range).float().mean().item(),
-        "first_ratio_gap": steps[0].terms[:, 1].max().item(),
-        "actor_grad_norm": fmean(step.grad_norm for step in steps),
-        "actor_skipped_steps": len(minibatches) - len(steps),
-    }
+    objective = actor_objective(temperature, clip_range, regularisers or Regularisers())
+    return Update("actor", optimizer, objective, context).run(actor, minibatches)
 
 
 def update_critic(
     critic: Decoder, optimizer: Optimizer, minibatches: Sequence[Minibatch], value_clip: float, context: Context
 ) -> dict[str, float]:
-    def terms(hidden: Tensor, held: Minibatch) -> Tensor:
+    return Update("critic", optimizer, critic_objective(value_clip), context).run(critic, minibatches)
+
+
+def actor_objective(temperature: float, clip_range: float, extra: Regularisers) -> Objective[Experience]:
+    def terms(actor: Decoder, hidden: Tensor, held: Minibatch) -> Tensor:
+        logprobs = response_logprobs(actor, hidden, [e.sample for e in held], temperature)
+        ratio = probability_ratio(logprobs, _joined((e.sample.sampler_logprobs for e in held), hidden))
+        loss = policy_loss(ratio, _joined((e.advantages for e in held), hidden), clip_range)
+        if extra.kl_coef:
+            reference = _joined((e.sample.sampler_logprobs - e.kl for e in held), hidden)
+            loss = loss + extra.kl_coef * estimate_kl(logprobs - reference, extra.kl_estimator)
+        if extra.entropy_coef:
+            loss = loss - extra.entropy_coef * token_entropies(actor, hidden, temperature)
+        return torch.stack([loss, (ratio.detach() - 1).abs()], 1)
+
+    def summarise(steps: Sequence[Tensor]) -> dict[str, float]:
+        return {
+            "policy_loss": mean_loss(steps),
+            "clip_fraction": (torch.cat([step[:, 1] for step in steps]) > clip_range).float().mean().item(),
+            "first_ratio_gap": steps[0][:, 1].max().item(),
+            "first_ratio_mean_gap": steps[0][:, 1].mean().item(),
+        }
+
+    return per_token(terms, summarise)
+
+
+def critic_objective(value_clip: float) -> Objective[Experience]:
+    def terms(critic: Decoder, hidden: Tensor, held: Minibatch) -> Tensor:
         old_values, returns = (_joined((e.values for e in held), hidden), _joined((e.returns for e in held), hidden))
         return value_loss(critic.values(hidden), old_values, returns, value_clip)[:, None]
 
-    steps = _optimise("critic", critic, optimizer, minibatches, terms, context)
-    return {
-        "value_loss": fmean(step.terms[:, 0].mean().item() for step in steps),
-        "critic_grad_norm": fmean(step.grad_norm for step in steps),
-        "critic_skipped_steps": len(minibatches) - len(steps),
-    }
-
-
-def _optimise(
-    role: str,
-    model: Decoder,
-    optimizer: Optimizer,
-    minibatches: Sequence[Minibatch],
-    terms: TokenTerms,
-    context: Context,
-) -> list[_Step]:
-    """The steps that were applied."""
-    steps = []
-    with context.progress(f"update {role}", minibatches, unit="step") as bar:
-        for minibatch in minibatches:
-            if step := _step(model, optimizer, minibatch, terms, context):
-                steps.append(step)
-            bar.update()
-    if not steps:
-        raise RotaError(
-            f"No gradient of the {role} in this round was finite, so none was applied. "
-            "Lower the learning rate, or use a wider --dtype."
-        )
-    return steps
-
-
-def _step(
-    model: Decoder, optimizer: Optimizer, minibatch: Minibatch, terms: TokenTerms, context: Context
-) -> _Step | None:
-    # Dividing by the whole minibatch's tokens makes the gradient a plain sum over micro-batches and replicas.
-    tokens = sum(experience.sample.response_length for experience in minibatch)
-    share = context.mesh.share(minibatch)
-    seen: list[Tensor] = []
-
-    def backward(loss_scale: float) -> None:
-        model.zero_grad()  # of an attempt that ran out of memory
-        seen.clear()
-        for members, hidden in micro_batches(model, [experience.sample for experience in share], context):
-            found = terms(hidden, [share[member] for member in members])
-            loss = found[:, 0].sum()
-            # A loss that overflows can have a finite gradient. Times NaN it has not, and all ranks skip the step.
-            loss.backward(loss_scale / tokens + 0 * loss.detach())
-            seen.append(found.detach())
-
-    def backward_within_memory(loss_scale: float) -> None:
-        context.within_memory("training", lambda: backward(loss_scale))
-
-    grad_norm = optimizer.step(backward_within_memory)
-    if grad_norm is None:
-        return None
-    return _Step(torch.cat(context.mesh.join([found.cpu() for found in seen])), grad_norm)
+    return per_token(terms, lambda steps: {"value_loss": mean_loss(steps)})
 
 
 def _joined(rows: Iterable[Tensor], like: Tensor) -> Tensor:

@@ -34,4 +34,12 @@ class Experience:
     rewards: Tensor  # [R], the KL penalty included
     values: Tensor  # [R], each read at the position before its token
     returns: Tensor  # [R]
-    advantages: Tensor  # [R], whitened over the round
+    advantages: Tensor  # [R], whitened over the round, or relative to the prompt's other samples
+
+    @property
+    def inputs(self) -> list[int]:
+        return self.sample.inputs
+
+    @property
+    def response_length(self) -> int:
+        return self.sample.response_length

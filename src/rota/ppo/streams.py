@@ -11,6 +11,8 @@ class Purpose(IntEnum):
     MINIBATCH_ORDER = 3  # by round and inner epoch
     ACTOR_ADAPTER = 4
     CRITIC_ADAPTER = 5
+    RESPONSE_CHOICE = 6  # by epoch and record, where a record offers several
+    RANDOM_MODEL = 7
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

@@ -24,13 +24,19 @@ def _print(text: str, stream: TextIO) -> None:
 
 
 def say_round(metrics: Mapping[str, Any], rounds: int) -> None:
+    value_loss = "" if metrics["value_loss"] is None else f"  value loss {metrics['value_loss']:.3f}"
+    lag = f"  lag {metrics['staleness_mean']:.1f}" if "staleness_mean" in metrics else ""
     say(
         f"round {metrics['round']:>{len(str(rounds))}}/{rounds}  epoch {metrics['epoch']}"
         f"  reward {metrics['reward_mean']:6.3f}  kl {metrics['kl']:z.4f}  entropy {metrics['entropy']:.2f}"
-        f"  value loss {metrics['value_loss']:.3f}  length {metrics['response_tokens'] / metrics['samples']:.1f}"
-        f"  cut off {metrics['truncated_fraction']:.0%}  {metrics['seconds']['total']:.1f} s"
+        f"{value_loss}  length {metrics['response_tokens'] / metrics['samples']:.1f}"
+        f"  cut off {metrics['truncated_fraction']:.0%}{lag}  {metrics['seconds']['total']:.1f} s"
     )
-    if skipped := metrics["actor_skipped_steps"] + metrics["critic_skipped_steps"]:
+    warn_of_skipped_steps(metrics)
+
+
+def warn_of_skipped_steps(metrics: Mapping[str, Any]) -> None:
+    if skipped := sum(count or 0 for key, count in metrics.items() if key.endswith("skipped_steps")):
         warn(f"{skipped} step(s) had a gradient that was not finite, and were skipped. If it goes on, lower --lr.")
 
 

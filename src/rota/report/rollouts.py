@@ -1,7 +1,7 @@
 """A round's samples as files keep them: readable records, and llama-rlhf's padded arrays."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,21 +13,26 @@ from rota.ppo.records import Experience
 
 
 def rollout_records(
-    responses: Sequence[Response], experiences: Sequence[Experience], rewards: Sequence[float]
+    responses: Sequence[Response],
+    experiences: Sequence[Experience],
+    notes: Sequence[Mapping[str, Any]],
+    *,
+    has_critic: bool,
 ) -> Iterator[dict[str, Any]]:
-    for response, experience, reward in zip(responses, experiences, rewards, strict=True):
+    """`notes` hold each response's reward, and whatever else its line should say."""
+    for response, experience, note in zip(responses, experiences, notes, strict=True):
         yield {
             "index": response.prompt.index,
             "instruction": response.prompt.record.instruction,
             "output": response.text,
             "label": response.prompt.record.label,
-            "reward": reward,
+            **note,
             "finished": response.finished,
             "prompt_ids": experience.sample.prompt_ids,
             "response_ids": experience.sample.response_ids,
             "logprobs": _rounded(experience.sample.sampler_logprobs),
             "kl": _rounded(experience.kl),
-            "values": _rounded(experience.values),
+            "values": _rounded(experience.values) if has_critic else None,
             "advantages": _rounded(experience.advantages),
         }
 

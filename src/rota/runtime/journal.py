@@ -10,7 +10,7 @@ from rota.parallel.mesh import Mesh
 from rota.ppo.rewards import RewardScale
 from rota.runtime import durable
 from rota.runtime.roles import Learner
-from rota.runtime.snapshot import Provenance, Snapshot
+from rota.runtime.snapshot import Provenance, Snapshot, restore_learners
 from rota.runtime.state import read_content, write_content
 
 Result = TypeVar("Result")
@@ -47,7 +47,7 @@ class FolderJournal(Journal):
     def update(self, learner: Learner, reward_scale: RewardScale, work: Callable[[], Result]) -> Result:
         place = self.folder / learner.name
         if self._has(learner.name):
-            Snapshot.read(place, learner.base.weights).restore(learner)
+            restore_learners([learner], self.folder)
             return self.mesh.on_lead(lambda: read_content(place))
         self.before_work()
         result, snapshot = work(), Snapshot.take(learner)

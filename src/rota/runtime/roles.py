@@ -80,7 +80,9 @@ class Role:
 @dataclass(frozen=True, eq=False)
 class Learner(Role):
     optimizer: AdapterOptimizer
+    stays_put: bool = False  # its engine has placed its weights, and would lose hold of them if they moved
 
     def to(self, device: torch.device) -> None:
-        super().to(device)
-        self.optimizer.to(device)
+        if not self.stays_put:
+            super().to(device)
+            self.optimizer.to(device)

@@ -12,6 +12,7 @@ from typing import Any
 from rota.errors import RotaError
 from rota.runtime import durable
 from rota.runtime.run_paths import (
+    BEST,
     EVALUATIONS_FILE,
     LATEST,
     METRICS_FILE,
@@ -32,11 +33,13 @@ class RunFolder:
     def __init__(self, paths: RunPaths, run_id: str) -> None:
         self._paths, self._log_dir, self._run_id = paths, paths.log_dir, run_id
 
-    def mend(self, metrics: Sequence[Line], epochs: int) -> list[Line]:
-        """Bring the logs in line with the saved rounds and whole epochs. Returns the evaluations that stand."""
-        for folder in *vars(self._paths).values(), self._log_dir / "rollouts":
+    def mend(self, metrics: Sequence[Line], rounds_per_epoch: int) -> list[Line]:
+        """Bring the logs in line with the saved rounds. Returns the evaluations that stand."""
+        for folder in *self._paths.folders.values(), self._log_dir / "rollouts":
             durable.sweep(folder)
-        evaluations = [line for line in self._read_lines(EVALUATIONS_FILE) if line.get("epoch", epochs + 1) <= epochs]
+        logged = [line for line in self._read_lines(EVALUATIONS_FILE) if "epoch" in line]
+        logged = [line | {"round": line.get("round", line["epoch"] * rounds_per_epoch)} for line in logged]
+        evaluations = [line for line in logged if line["round"] <= len(metrics)]
         for name, lines in (METRICS_FILE, metrics), (EVALUATIONS_FILE, evaluations):
             path, text = self._log_dir / name, "".join(f"{json.dumps(line)}\n" for line in lines)
             if (path.read_text(errors="replace") if path.exists() else "") != text:
@@ -75,10 +78,24 @@ class RunFolder:
         newest = self._log_dir / evaluations[-1]["results_file"]
         durable.write_json(newest, results)
         with durable.writing(self._log_dir):
-            for attempt in self._log_dir.glob(f"results-epoch-{evaluations[-1]['epoch']}-*.json"):
+            for attempt in self._log_dir.glob("-".join([*newest.name.split("-")[:3], "*.json"])):
                 if attempt != newest:
                     attempt.unlink()
+        self.write_evaluations(evaluations)
+
+    def write_evaluations(self, evaluations: Sequence[Line]) -> None:
         durable.write_json_lines(self._log_dir / EVALUATIONS_FILE, evaluations)
+
+    def point_best(self, round_dir: Path) -> None:
+        """At a copy of the round's actor, since the saved state keeps only the newest rounds."""
+        save_dir = self._paths.actor_save_dir
+        for path in (kept := save_dir / round_dir.name), save_dir / BEST:
+            self._refuse_foreign(path)
+        durable.write(kept, partial(_copy_checkpoint, round_dir / "actor"))
+        durable.write(save_dir / BEST, partial(_link_or_copy, kept.name, kept))
+        for former in save_dir.glob("round-[0-9]*"):
+            if former != kept and is_from_run(former, self._run_id):
+                durable.remove(former)
 
     def point_latest(self, round_dir: Path) -> None:
         for role, save_dir in self._paths.save_dirs.items():

@@ -19,21 +19,35 @@ EVALUATIONS_FILE = "evaluations.jsonl"
 SETTINGS_FILE = "config.json"
 STATE_DIR = "state"
 LATEST = "latest"
-_IN_LOG_DIR = (SETTINGS_FILE, METRICS_FILE, EVALUATIONS_FILE, "results-epoch-*.json", "buffer_*.bin", "rollouts")
-_IN_SAVE_DIR = ("epoch-[0-9]*", LATEST)
+BEST = "best"
+_IN_LOG_DIR = (
+    *(SETTINGS_FILE, METRICS_FILE, EVALUATIONS_FILE, "results-epoch-*.json", "results-round-*.json"),
+    *("buffer_*.bin", "rollouts", "report.html"),
+)
+_IN_SAVE_DIR = ("epoch-[0-9]*", LATEST, BEST, "round-[0-9]*")
 
 
 @dataclass(frozen=True)
 class RunPaths:
     log_dir: Path
     actor_save_dir: Path
-    critic_save_dir: Path
+    critic_save_dir: Path | None
 
     @classmethod
     def of(cls, config: TrainConfig) -> Self:
         log_dir = Path(config.log_dir)
         actor, critic = config.actor_save_dir or log_dir / "actor", config.critic_save_dir or log_dir / "critic"
-        return cls(log_dir, Path(actor), Path(critic))
+        return cls(log_dir, Path(actor), Path(critic) if config.has_critic else None)
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        """By their flags."""
+        return {flag: folder for flag, folder in vars(self).items() if folder}
+
+    @property
+    def flag(self) -> str:
+        """The one that names the run's own folder."""
+        return next(iter(self.folders))
 
     @property
     def state_dir(self) -> Path:
@@ -41,17 +55,17 @@ class RunPaths:
 
     @property
     def save_dirs(self) -> dict[str, Path]:
-        return {"actor": self.actor_save_dir, "critic": self.critic_save_dir}
+        return {"actor": self.actor_save_dir} | ({"critic": self.critic_save_dir} if self.critic_save_dir else {})
 
     def check(self, run_id: str | None, epochs: int) -> None:
         """A run never overwrites what it did not write. Without a `run_id` it is new."""
-        for flag, folder in vars(self).items():
+        for flag, folder in self.folders.items():
             check_can_be_made(flag, folder)
-        if self.actor_save_dir.resolve() == self.critic_save_dir.resolve():
+        if self.critic_save_dir and self.actor_save_dir.resolve() == self.critic_save_dir.resolve():
             raise RotaError(
                 f"The actor and the critic would both be saved in {self.actor_save_dir}. Give each its own folder."
             )
-        for (flag, folder), (other, _) in permutations(vars(self).items(), 2):
+        for (flag, folder), (other, _) in permutations(self.folders.items(), 2):
             if self._is_written(folder, other):
                 raise RotaError(f"--{flag} {folder} lies among the files that go into --{other}. Choose another.")
         if run_id is None:
@@ -59,20 +73,24 @@ class RunPaths:
             if names := [str(path.relative_to(self.log_dir)) for path in found]:
                 raise RotaError(
                     f"{self.log_dir} holds {first_few(names)}, which Rota did not write or cannot resume: there is no "
-                    f"{STATE_DIR}/run.json. Choose another --log_dir."
+                    f"{STATE_DIR}/run.json. Choose another --{self.flag}."
                 )
         for role, folder in self.save_dirs.items():
-            wanted = [path for epoch, path in saved_epochs(folder) if epoch <= epochs] + [folder / LATEST]
+            flag = f"{role}_save_dir"
+            wanted = [path for epoch, path in saved_epochs(folder) if epoch <= epochs] + [
+                folder / LATEST,
+                folder / BEST,
+            ]
             if taken := next((path for path in wanted if path.exists() and not is_from_run(path, run_id)), None):
                 raise RotaError(
                     f"{taken} already exists, and this run did not write it. "
-                    f"Choose another --{role}_save_dir, or move it away."
+                    f"Choose another --{flag if flag in self.folders else self.flag}, or move it away."
                 )
 
     def check_apart_from(self, inputs: Iterable[tuple[str, Path]]) -> None:
         """`inputs` are files and folders, each with its flag."""
         for source, path in inputs:
-            for flag, folder in vars(self).items():
+            for flag, folder in self.folders.items():
                 if path.resolve() == folder.resolve() or self._is_written(path, flag):
                     raise RotaError(
                         f"--{flag} {folder} would write into or over {path}, which --{source} reads. "
@@ -81,10 +99,28 @@ class RunPaths:
 
     def _is_written(self, path: Path, flag: str) -> bool:
         """Whether it is, or lies in, something that the run writes into the flag's folder."""
-        folder = getattr(self, flag).resolve()
-        patterns = (*_IN_LOG_DIR, STATE_DIR) if flag == "log_dir" else _IN_SAVE_DIR
+        folder = self.folders[flag].resolve()
+        patterns = [
+            *(_IN_SAVE_DIR if flag != "log_dir" else ()),
+            *((*_IN_LOG_DIR, STATE_DIR) if flag == self.flag else ()),
+        ]
         places = (place for place in (path.resolve(), path.parent.resolve() / path.name) if folder in place.parents)
         return any(fnmatch(place.relative_to(folder).parts[0], pattern) for place in places for pattern in patterns)
+
+
+class ModelPaths(RunPaths):
+    """Those of a run that trains one model, and keeps everything in --save_dir."""
+
+    def __init__(self, save_dir: Path) -> None:
+        super().__init__(save_dir, save_dir, None)
+
+    @property
+    def folders(self) -> dict[str, Path]:
+        return {"save_dir": self.log_dir}
+
+    @property
+    def save_dirs(self) -> dict[str, Path]:
+        return {"model": self.log_dir}
 
 
 def check_can_be_made(flag: str, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """A learner as it is saved: a PEFT adapter or a whole model, the same on any rank count, and its optimizer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from rota.config.values import Pooling
 from rota.data.prompts import PromptFormat
 from rota.errors import RotaError
 from rota.model.adapter import AdapterWeights
@@ -22,6 +24,10 @@ from rota.weights.peft import CONFIG_FILE, read_adapter, write_adapter
 from rota.weights.settings import Settings
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
+PROMPTING_FLAGS = (
+    *("system_prompt", "prompt_template", "max_seq_len", "max_new_tokens"),
+    *("quant_bits", "quant_group_size"),
+)
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,10 @@ class Provenance:
 
     run_id: str
     prompt_format: PromptFormat
-    prompting: dict[str, Any]
+    prompting: dict[str, Any]  # the values of PROMPTING_FLAGS
     stop_ids: list[int]
+    pooling: Pooling | None = None  # of a reward model
+    is_verifier: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Snapshot:
         """All ranks must call this."""
         snapshot = cls(learner.adapter.whole(), learner.optimizer.whole_state())
         if not all(t.isfinite().all() for t in (snapshot.adapter.tensors() | snapshot.optimizer_state).values()):
-            flag = "lr" if learner.name == "actor" else "critic_lr"
+            flag = "critic_lr" if learner.name == "critic" else "lr"
             raise RotaError(
                 f"The {learner.name}'s update overflowed, and is not saved. "
                 f"To go on from before it, lower --{flag} and add --allow_changes {flag}."
@@ -90,4 +98,11 @@ class Snapshot:
             prompting=prompting,
             today=tokenizer.today,
             stop_ids=provenance.stop_ids,
+            pooling=provenance.pooling,
+            is_verifier=provenance.is_verifier,
         ).write(folder)
+
+
+def restore_learners(learners: Iterable[Learner], round_dir: Path) -> None:
+    for learner in learners:
+        Snapshot.read(round_dir / learner.name, learner.base.weights).restore(learner)

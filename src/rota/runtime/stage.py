@@ -1,13 +1,18 @@
 """The stage decides who is on the device. Nothing else loads or frees a model."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from rota.model.decoder import Decoder
 from rota.parallel.device import keep_freed_memory, release_memory
+from rota.runtime.guests import Guest
 from rota.runtime.roles import HOST, Base, Role
+
+EVERYONE = sys.maxsize  # as a capacity
 
 # Merging and loading again take as long as about this many decode steps save.
 _STEPS_TO_PAY_FOR_MERGING = 64
@@ -54,6 +59,16 @@ class Stage:
                 self._remove(role.base)
             else:
                 model.wear(role.adapter)
+
+    @contextlib.contextmanager
+    def hosting(self, guest: Guest) -> Iterator[nn.Module]:
+        """A model that is not Rota's takes its turn like a base. It stays only on a stage for everyone."""
+        self._shrink_to(self._capacity - 1)
+        try:
+            yield guest.load(self._device)
+        finally:
+            if self._capacity < EVERYONE:
+                guest.unload()
 
     def tidy(self) -> None:
         """Give back the memory that a phase has finished with."""

@@ -6,11 +6,11 @@ state/round-00008.unfinished/{sample,...}     the finished phases of the next
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -18,9 +18,9 @@ from rota.errors import RotaError
 from rota.ppo.records import Experience, Sample
 from rota.ppo.rewards import RewardScale
 from rota.runtime import durable
+from rota.runtime.run_paths import RunPaths
 
 CONTENT_FILE = "content.pt"
-_PARTS = ("actor", "critic", "progress")
 _KEPT_ROUNDS = 2  # so that there is one to fall back on
 
 
@@ -47,8 +47,12 @@ _KINDS = {kind: name for name, kind in _RECORDS.items()}
 class SavedState:
     """Only the first rank uses it."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, learners: Collection[str] = ("actor", "critic")) -> None:
+        self.folder, self._learners = folder, learners
+
+    @classmethod
+    def of(cls, paths: RunPaths) -> Self:
+        return cls(paths.state_dir, paths.save_dirs)
 
     def rounds(self) -> list[int]:
         names = (re.fullmatch(r"round-(\d+)", path.name) for path in self.folder.glob("round-*"))
@@ -60,6 +64,10 @@ class SavedState:
     def unfinished_dir(self, number: int) -> Path:
         return self.folder / f"round-{number:05}.unfinished"
 
+    def phases(self, number: int) -> list[str]:
+        """Those of an unfinished round that are kept."""
+        return sorted(phase.name for phase in self.unfinished_dir(number).glob("[!.]*"))
+
     def has_work(self) -> bool:
         return any(self.folder.glob("round-*/[!.]*"))
 
@@ -67,10 +75,11 @@ class SavedState:
         """Of the newest round, once all of it and of the next has been found whole."""
         *earlier, newest = [0, *self.rounds()]
         fall_back = f"remove it, to go on after round {earlier[-1]}" if earlier and earlier[-1] else "start a new run"
-        for part in _PARTS if newest else ():
+        for part in (*self._learners, "progress") if newest else ():
             _check(self.round_dir(newest) / part, f"Restore {self.round_dir(newest)} from a copy, or {fall_back}.")
-        for phase in self.unfinished_dir(newest + 1).glob("[!.]*"):
-            _check(phase, f"Remove {phase.parent}, and round {newest + 1} is played again.")
+        unfinished = self.unfinished_dir(newest + 1)
+        for phase in self.phases(newest + 1):
+            _check(unfinished / phase, f"Remove {unfinished}, and round {newest + 1} is played again.")
         return read_content(self.round_dir(newest) / "progress") if newest else Progress()
 
     def commit(self, progress: Progress) -> None:
@@ -80,9 +89,9 @@ class SavedState:
         durable.rename(unfinished, self.round_dir(progress.rounds))
 
     def forget_phases(self, number: int, keep: Callable[[str], bool]) -> None:
-        for phase in list(self.unfinished_dir(number).glob("[!.]*")):
-            if not keep(phase.name):
-                durable.remove(phase)
+        for phase in self.phases(number):
+            if not keep(phase):
+                durable.remove(self.unfinished_dir(number) / phase)
 
     def prune(self) -> None:
         rounds = self.rounds()

@@ -5,7 +5,8 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -52,17 +53,40 @@ def call_reward_function(
     where: Sequence[str],
 ) -> list[float]:
     """`where` names each record in messages."""
+
+    def call(rows: range) -> Any:
+        result = function(
+            [prompts[i] for i in rows], [responses[i] for i in rows], [deepcopy(records[i]) for i in rows]
+        )
+        return list(result) if isinstance(result, Iterator) else result
+
     try:
-        result = function(prompts, responses, records)
-        result = list(result) if isinstance(result, Iterator) else result
+        result = call(range(len(where)))
     except Exception as error:
-        raise RewardFailure(f"The reward function raised {_describe(error)}") from error
+        row = _culprit(call, range(len(where)), error)
+        blame = "No single response makes it do so."
+        if row is not None:
+            blame = f"It does so for the response {responses[row]!r:.80} to {where[row]}."
+        raise RewardFailure(f"The reward function raised {_describe(error)} {blame}") from error
     rewards = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
     if not isinstance(rewards, list | tuple):
         raise RewardFailure(f"The reward function returned {result!r:.60}. It should be {_SIGNATURE}.")
     if len(rewards) != len(where):
         raise RewardFailure(f"The reward function returned {len(rewards)} rewards for {len(where)} responses.")
     return [_number(reward, place) for reward, place in zip(rewards, where, strict=True)]
+
+
+def _culprit(call: Callable[[range], Any], rows: range, error: Exception) -> int | None:
+    """Halve the batch for as long as one half fails in the same way."""
+    if len(rows) == 1:
+        return rows[0]
+    for half in rows[: len(rows) // 2], rows[len(rows) // 2 :]:
+        try:
+            call(half)
+        except Exception as again:
+            if repr(again) == repr(error):
+                return _culprit(call, half, error)
+    return None
 
 
 def _number(reward: Any, where: str) -> float:
@@ -91,6 +115,6 @@ def _import(source: str) -> RewardFunction:
 
 def _describe(error: Exception) -> str:
     """With the first line of the user's code that the error passed through."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith("<frozen")]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(("<frozen", __file__))]
     place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}."

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rota.config.text import read_json_object
+from rota.config.values import Pooling
 from rota.errors import RotaError, first_few
 from rota.model.adapter import AdapterWeights, HeadWeights
 from rota.weights import peft
@@ -26,6 +27,11 @@ class Checkpoint:
     def is_verifier(self) -> bool:
         recorded = self.manifest.is_verifier if self.manifest else None
         return self.base.is_meta if recorded is None else recorded
+
+    @property
+    def pooling(self) -> Pooling:
+        """How its head was trained to be read."""
+        return (self.manifest and self.manifest.pooling) or ("mean" if self.is_verifier else "last")
 
     @property
     def stop_ids(self) -> set[int]:

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rota.config.text import read_json_object
+from rota.config.values import Pooling
 from rota.errors import RotaError
 
 MANIFEST_FILE = "rota.json"
@@ -30,6 +31,7 @@ class Manifest(BaseModel):
     today: date | None = None  # as its chat template had it
     stop_ids: list[int] = []
     is_verifier: bool | None = None  # whether its head is read as llama-rlhf's are, if its format does not say
+    pooling: Pooling | None = None  # if `rota reward` trained it
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

@@ -1,0 +1,52 @@
+"""Digests of a run's inputs, by content, so that they may move but not change."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rota.data.prompts import Prompt
+from rota.data.tokenizers import Tokenizer
+from rota.weights.checkpoint import Checkpoint
+
+
+def model_parts(checkpoint: Checkpoint) -> Iterator[Any]:
+    """Its shape is left to the weights and a few numbers, so that a later Rota's larger spec gives the same digest."""
+    spec, head = checkpoint.base.spec, checkpoint.adapter.head
+    rotary = spec.rotary and (
+        spec.rotary.theta,
+        spec.rotary.linear_factor,
+        spec.rotary.banded and spec.rotary.banded.factor,
+    )
+    yield spec.heads, spec.norm_eps, rotary, head and head.bias
+    if spec.window or spec.activation != "gated_silu":
+        yield spec.window, spec.activation
+    yield [lora.alpha for lora in checkpoint.adapter.loras.values()]
+    yield from (file.sample() for file in checkpoint.base.files)
+    yield from (tensor.numpy().tobytes() for tensor in checkpoint.adapter.tensors().values())
+
+
+def tokenizer_parts(tokenizer: Tokenizer) -> list[Any]:
+    return [sorted(tokenizer.vocabulary.items()), tokenizer.encode("A probe: 1,024 d\u00e9j\u00e0 vu.\n")]
+
+
+def record_parts(prompts: Sequence[Prompt], *, with_fields: bool) -> Iterator[Any]:
+    for prompt in prompts:
+        record = prompt.record
+        fields = sorted(record.fields.items(), key=lambda field: str(field[0])) if with_fields else None
+        yield prompt.index, record.instruction, record.history, record.label, fields
+
+
+def digest(parts: Iterable[Any]) -> str:
+    hashed = hashlib.sha256()
+    encoder = json.JSONEncoder(default=_stable, skipkeys=True)
+    for part in parts:
+        hashed.update(part if isinstance(part, bytes) else encoder.encode(part).encode())
+    return hashed.hexdigest()
+
+
+def _stable(value: object) -> str:
+    """An object's default text has its address in it, and a set's order changes from process to process."""
+    if isinstance(value, set | frozenset):
+        return str(sorted(map(str, value)))
+    return type(value).__name__ if " at 0x" in (text := str(value)) else text

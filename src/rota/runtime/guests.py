@@ -1,0 +1,28 @@
+"""A model that transformers runs, as the stage sees it."""
+
+from typing import Any
+
+import torch
+
+from rota.weights.classifier import Classifier
+
+
+class Guest:
+    def __init__(self, classifier: Classifier, dtype: torch.dtype) -> None:
+        self.classifier, self._dtype = classifier, dtype
+        self._model: Any = None
+        self._host_copy: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def load(self, device: torch.device) -> Any:
+        if self._model is None:
+            self._model = self.classifier.read(self._dtype)
+            if device.type != "cpu":
+                self._host_copy = [(parameter, parameter.data) for parameter in self._model.parameters()]
+        return self._model.to(device)
+
+    def unload(self) -> None:
+        """As for a base: the weights never travel back, and a CPU reads the files again."""
+        for parameter, on_host in self._host_copy:
+            parameter.data = on_host
+        if not self._host_copy:
+            self._model = None
