@@ -1,15 +1,18 @@
 """Rota: PPO for language models on the machine you have. The names in `__all__` are the public API."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from rota.callbacks import MakerCallback, TrainerCallback
 from rota.errors import RotaError
 from rota.tasks import grade
 
 if TYPE_CHECKING:
-    from rota.drivers.sequential import TrainResult
+    from rota.drivers.detached.run import DetachedResult
+    from rota.drivers.ledger import TrainResult
 
 __version__ = "0.1.0"
-__all__ = ["RotaError", "grade", "train"]
+__all__ = ["MakerCallback", "RotaError", "TrainerCallback", "detached", "grade", "train"]
 
 
 def train(**flags: Any) -> "TrainResult":
@@ -27,3 +30,17 @@ def train(**flags: Any) -> "TrainResult":
 
     with StopWatcher(config.max_time).watching() as watcher:
         return run(config, watcher)
+
+
+def detached(
+    *, trainer_callbacks: Sequence[TrainerCallback] = (), maker_callbacks: Sequence[MakerCallback] = (), **flags: Any
+) -> "DetachedResult":
+    """As `train`, with the flags of `rota detached`. If Ray is already initialised, that connection is used."""
+    from rota.config.colossal import detached_job
+    from rota.stopping import StopWatcher
+
+    job = detached_job(flags)
+    from rota.drivers.detached.run import run_detached
+
+    with StopWatcher(job.config.max_time).watching() as watcher:
+        return run_detached(job, watcher, trainer_callbacks, maker_callbacks)

@@ -7,6 +7,7 @@ import fire
 from pydantic import BaseModel
 
 from rota.config.resolve import refuse_unknown_flags
+from rota.config.text import plain_name
 from rota.config.train import POSITIONAL_FLAGS, TrainConfig
 from rota.errors import RotaError
 
@@ -17,6 +18,7 @@ def collect_flags(
     words: Sequence[str], kind: type[BaseModel] = TrainConfig, *, by_position: bool
 ) -> dict[str, str | None]:
     """Fire only splits the words: left to itself it would guess their types, and run before it complains."""
+    words = _with_switches_on(words, kind)
     _refuse_flags_without_values(words, kind)
     values: list[str] = []
     flags: dict[str, str] = {}
@@ -35,6 +37,17 @@ def collect_flags(
     flags.update(zip(open_names, values, strict=False))
     # Scripts written for fire pass None for "not given".
     return {name: None if value == "None" else value for name, value in flags.items()}
+
+
+def _with_switches_on(words: Sequence[str], kind: type[BaseModel]) -> list[str]:
+    """A flag that is true or false means true if it stands alone, as ColossalChat's --debug does."""
+    switches = {name for name, field in kind.model_fields.items() if field.annotation is bool}
+    return [
+        f"{word}=true"
+        if _FLAG.match(word) and plain_name(word.lstrip("-")) in switches and _FLAG.match(following)
+        else word
+        for word, following in zip(words, [*words[1:], "--"], strict=False)
+    ]
 
 
 def _refuse_flags_without_values(words: Sequence[str], kind: type[BaseModel]) -> None:

@@ -14,6 +14,7 @@ Rota trains language models with PPO. The actor, critic and reward model take tu
   rota demo      train a small model on built-in arithmetic questions, in a few minutes
   rota check     check a run's inputs and estimate its memory, without training
   rota train     train your model on your prompts, or resume
+  rota detached  the same on Ray, sampling and training at once on several devices
   rota evaluate  grade a model's answers to labelled prompts
   rota export    write a checkpoint as a merged model, a PEFT adapter or Meta's shards
 
@@ -24,6 +25,12 @@ usage: rota train FLAGS | python ppo_train.py FLAGS | torchrun --nproc_per_node 
 
 Train a language model with PPO. A run needs --actor_ckpt_dir, --train_file, --log_dir and one source of
 reward: --task, --reward_fn or --reward_model_ckpt_dir. The same command resumes a run that was stopped."""
+
+DETACHED_USAGE = """\
+usage: rota detached TRAIN_FLAGS [--num_makers M --num_trainers N] | rota detached --pretrain MODEL [FLAGS]
+
+Train as `rota train` does, with makers that sample while trainers train. With --pretrain it takes ColossalChat's flags
+and defaults, and needs none of the flags that are marked as required."""
 
 CHECK_USAGE = """\
 usage: rota check FLAGS
@@ -39,7 +46,8 @@ Grade a model's greedy answers. One of Rota's checkpoints is prompted as in its 
 DEMO_USAGE = """\
 usage: rota demo [FLAGS]
 
-Train a small model with PPO on built-in arithmetic questions. Every flag of `rota train` works here too."""
+Train a small model with PPO on built-in arithmetic questions. Every flag of `rota train` works here too,
+and with --detached those of `rota detached`."""
 
 EXPORT_USAGE = """\
 usage: rota export --ckpt_dir EPOCH_DIR --out_dir FOLDER --format hf|peft|meta [--shards N]
@@ -55,6 +63,8 @@ _SECTIONS = {
     "eval_every": "Watching a run",
     "max_time": "Stopping and resuming",
     "tensor_parallel_size": "Hardware and repeatability",
+    "pretrain": "ColossalChat's",
+    "num_makers": "Workers",
     "ckpt_dir": "Model and data",
 }
 

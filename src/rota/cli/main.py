@@ -9,10 +9,13 @@ from collections.abc import Sequence
 import rota
 from rota.cli import help as help_text
 from rota.cli.arguments import collect_flags
+from rota.config.colossal import DetachedFlags, detached_job
 from rota.config.demo import DEMO_DEFAULTS, demo_config
+from rota.config.detached import DetachedConfig
 from rota.config.evaluate import EvaluateFlags, evaluate_config
 from rota.config.export import ExportConfig
 from rota.config.resolve import resolve, resolve_config
+from rota.config.train import TrainConfig
 from rota.errors import RotaError, did_you_mean
 from rota.stopping import Stopped, StopWatcher
 
@@ -30,11 +33,20 @@ def _train(words: Sequence[str]) -> None:
 
 
 def _demo(words: Sequence[str]) -> None:
-    config = demo_config(collect_flags(words, by_position=False))
+    kind = DetachedConfig if "--detached" in words else TrainConfig
+    config = demo_config(collect_flags([word for word in words if word != "--detached"], kind, by_position=False), kind)
     with StopWatcher(config.max_time, owns_process=True).watching() as watcher:
         from rota.drivers.demo import run_demo
 
         run_demo(config, watcher)
+
+
+def _detached(words: Sequence[str]) -> None:
+    job = detached_job(collect_flags(words, DetachedFlags, by_position=False))
+    with StopWatcher(job.config.max_time, owns_process=True).watching() as watcher:
+        from rota.drivers.detached.run import run_detached
+
+        run_detached(job, watcher)
 
 
 def _check(words: Sequence[str]) -> None:
@@ -61,6 +73,7 @@ def _export(words: Sequence[str]) -> None:
 _COMMANDS = {
     "train": (_train, lambda: help_text.flag_help(help_text.TRAIN_USAGE)),
     "demo": (_demo, lambda: help_text.flag_help(help_text.DEMO_USAGE, defaults=DEMO_DEFAULTS)),
+    "detached": (_detached, lambda: help_text.flag_help(help_text.DETACHED_USAGE, DetachedFlags)),
     "check": (_check, lambda: help_text.flag_help(help_text.CHECK_USAGE)),
     "evaluate": (_evaluate, lambda: help_text.flag_help(help_text.EVALUATE_USAGE, EvaluateFlags)),
     "export": (_export, lambda: help_text.flag_help(help_text.EXPORT_USAGE, ExportConfig)),

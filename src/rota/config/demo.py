@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rota.config.resolve import resolve_config
+from rota.config.resolve import merge, resolve
 from rota.config.train import TrainConfig
 
 TRAINING_QUESTIONS = 240
@@ -36,7 +36,7 @@ DEMO_DEFAULTS: Mapping[str, Any] = {
 _IN_GROUPS = {"samples_per_prompt": 4, "rollout_size": 12, "prompts_per_epoch": TRAINING_QUESTIONS // 4}
 
 
-def demo_config(flags: Mapping[str, Any]) -> TrainConfig:
+def demo_config(flags: Mapping[str, Any], kind: type[TrainConfig] = TrainConfig) -> TrainConfig:
     """GRPO and RLOO get as many samples, in groups."""
-    is_grouped = str(flags.get("algorithm")).lower() in ("grpo", "rloo")
-    return resolve_config(flags, {**DEMO_DEFAULTS, **(_IN_GROUPS if is_grouped else {})})
+    is_grouped = str(merge(kind, flags).get("algorithm")).lower() in ("grpo", "rloo")
+    return resolve(kind, flags, {**DEMO_DEFAULTS, **(_IN_GROUPS if is_grouped else {})})

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, create_model
 
 from rota.config.resolve import resolve
-from rota.config.train import TrainConfig
+from rota.config.train import TrainConfig, borrowed
 from rota.config.values import PathText, RecordSource, Task
 
 _FROM_TRAIN = (
@@ -29,10 +29,7 @@ class _OwnFlags(BaseModel):
     )
 
 
-_borrowed: dict[str, Any] = {
-    name: (TrainConfig.model_fields[name].annotation, TrainConfig.model_fields[name]) for name in _FROM_TRAIN
-}
-EvaluateFlags = create_model("EvaluateFlags", __base__=_OwnFlags, **_borrowed)
+EvaluateFlags = create_model("EvaluateFlags", __base__=_OwnFlags, **borrowed(TrainConfig, _FROM_TRAIN))
 
 
 def evaluate_config(flags: Mapping[str, Any]) -> TrainConfig:

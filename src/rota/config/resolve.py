@@ -24,15 +24,19 @@ def resolve_config(flags: Mapping[str, Any], defaults: Mapping[str, Any] | None 
 
 
 def resolve(kind: type[Config], flags: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Config:
+    try:
+        return kind(**merge(kind, flags, defaults))
+    except ValidationError as error:
+        raise RotaError("\n".join(_explain(problem, kind) for problem in error.errors())) from None
+
+
+def merge(kind: type[BaseModel], flags: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Flags win over the file that `config` names, and that file over `defaults`. None means not given."""
     refuse_unknown_flags(flags, kind)
     flags = dict(flags)
     file = flags.pop("config", None)
     merged = {**(defaults or {}), **(_read_config_file(Path(file).expanduser(), kind) if file else {}), **flags}
-    try:
-        return kind(**{name: value for name, value in merged.items() if value is not None})
-    except ValidationError as error:
-        raise RotaError("\n".join(_explain(problem, kind) for problem in error.errors())) from None
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 def refuse_unknown_flags(names: Iterable[str], kind: type[BaseModel]) -> None:

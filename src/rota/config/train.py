@@ -1,5 +1,6 @@
 """Every flag of `rota train`, with its type, default and help text."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -40,6 +41,11 @@ POSITIONAL_FLAGS = 20
 
 def flag(default: Any, description: str) -> Any:
     return Field(default, description=description)
+
+
+def borrowed(kind: type[BaseModel], names: Iterable[str]) -> dict[str, Any]:
+    """Flags that mean the same in another command, as `create_model` takes them."""
+    return {name: (kind.model_fields[name].annotation, kind.model_fields[name]) for name in names}
 
 
 class TrainConfig(BaseModel):

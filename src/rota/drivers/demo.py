@@ -1,16 +1,19 @@
 """`rota demo`: a few minutes of PPO on arithmetic questions that the package makes itself."""
 
 import json
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from rota.config import demo
+from rota.config.colossal import DetachedJob
+from rota.config.detached import DetachedConfig
 from rota.config.train import TrainConfig
 from rota.data.arithmetic import CHATML_TEMPLATE, arithmetic_questions
-from rota.drivers.sequential import TrainResult, run
+from rota.drivers.detached.run import run_detached
+from rota.drivers.ledger import TrainResult
+from rota.drivers.sequential import run
 from rota.parallel.mesh import is_lead_process
-from rota.runtime.run_paths import STATE_DIR
+from rota.runtime.run_paths import unused_log_dir
 from rota.stopping import StopWatcher
 
 _SHOWN_ANSWERS = 4
@@ -22,22 +25,13 @@ def run_demo(config: TrainConfig, watcher: StopWatcher) -> None:
         demo.BUILT_IN_TRAINING_SET: training,
         demo.BUILT_IN_HELD_OUT_SET: held_out,
         demo.BUILT_IN_TEMPLATE: str(CHATML_TEMPLATE),
-        demo.UNUSED_LOG_DIR: _unused_log_dir(config.epochs),
+        demo.UNUSED_LOG_DIR: unused_log_dir("runs/demo", f"results-epoch-{config.epochs}-*.json"),
     }
     supplied = {flag: built_in[value] for flag, value in config if isinstance(value, str) and value in built_in}
-    result = run(config.model_copy(update=supplied), watcher)
+    config = config.model_copy(update=supplied)
+    result = run_detached(DetachedJob(config), watcher) if isinstance(config, DetachedConfig) else run(config, watcher)
     if result.finished and is_lead_process():
         print(_closing_words(result, is_built_in_task="train_file" in supplied))
-
-
-def _unused_log_dir(epochs: int) -> str:
-    """Or that of a demo which was stopped, so that the same command resumes it."""
-    names = ("runs/demo" if number == 1 else f"runs/demo-{number}" for number in count(1))
-    return next(name for name in names if not Path(name).exists() or _was_stopped(Path(name), epochs))
-
-
-def _was_stopped(log_dir: Path, epochs: int) -> bool:
-    return (log_dir / STATE_DIR).is_dir() and not any(log_dir.glob(f"results-epoch-{epochs}-*.json"))
 
 
 def _closing_words(result: TrainResult, is_built_in_task: bool) -> str:

@@ -37,6 +37,13 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index or os.environ.get("LOCAL_RANK", "0")))
 
 
+def claim(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        # cuDNN's attention plans anew for each shape, and here nearly every call has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def choose_dtype(name: str, device: torch.device) -> str:
     """A CPU stays at fp32 unless told, so that a command gives the same run on every CPU."""
     if name != "auto":

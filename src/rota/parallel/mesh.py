@@ -14,13 +14,14 @@ import torch.distributed as dist
 from fairscale.nn.model_parallel import initialize as fairscale_groups
 
 from rota.errors import RotaError
+from rota.parallel.device import claim
 from rota.parallel.group import Group, TensorGroup
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Ranks wait this long for a slow replica or reward function. A dead rank is noticed at once.
-_HOST_TIMEOUT = timedelta(hours=24)
+HOST_TIMEOUT = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,7 @@ def choose_tensor_size(requested: int | None, ranks: int, kv_heads: Mapping[str,
 @contextlib.contextmanager
 def open_mesh(device: torch.device, tensor_size: int) -> Iterator[Mesh]:
     """Join the ranks that torchrun started, if any."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        # cuDNN's attention plans anew for each shape, and here nearly every call has a new one.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+    claim(device)
     if world_size() == 1:
         yield Mesh(device)
         return
@@ -123,7 +121,7 @@ def open_mesh(device: torch.device, tensor_size: int) -> Iterator[Mesh]:
     with contextlib.redirect_stdout(io.StringIO()):  # fairscale prints each group's size
         fairscale_groups.initialize_model_parallel(tensor_size)
     tensor, data = fairscale_groups.get_model_parallel_group(), fairscale_groups.get_data_parallel_group()
-    hosts = dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT)
+    hosts = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
     try:
         yield Mesh(
             device,

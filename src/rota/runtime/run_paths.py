@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from itertools import permutations
+from itertools import count, permutations
 from pathlib import Path
 from typing import Self
 
@@ -22,7 +22,7 @@ LATEST = "latest"
 BEST = "best"
 _IN_LOG_DIR = (
     *(SETTINGS_FILE, METRICS_FILE, EVALUATIONS_FILE, "results-epoch-*.json", "results-round-*.json"),
-    *("buffer_*.bin", "rollouts", "report.html"),
+    *("buffer_*.bin", "rollouts", "report.html", "performance.json"),
 )
 _IN_SAVE_DIR = ("epoch-[0-9]*", LATEST, BEST, "round-[0-9]*")
 
@@ -127,6 +127,16 @@ def check_can_be_made(flag: str, folder: Path) -> None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise RotaError(f"--{flag} {folder} cannot be made: {existing} is not a folder that you can write to.")
+
+
+def unused_log_dir(stem: str, last_written: str) -> str:
+    """Or that of a run which was stopped before it wrote that, so that the same command resumes it."""
+
+    def is_free(folder: Path) -> bool:
+        return not folder.exists() or ((folder / STATE_DIR).is_dir() and not any(folder.glob(last_written)))
+
+    names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    return next(name for name in names if is_free(Path(name)))
 
 
 def epoch_dir(save_dir: Path, epoch: int) -> Path:

@@ -1,0 +1,58 @@
+"""Data-parallel replicas that no torchrun has started, and how they find each other."""
+
+import os
+import socket
+import sys
+import tempfile
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rota.parallel.group import Group
+from rota.parallel.mesh import HOST_TIMEOUT, Mesh
+
+_TIME_TO_MEET = timedelta(minutes=5)
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """A file, on one machine: PyTorch's TCP store would listen on every interface and look up its peers' names."""
+
+    place: str  # or else the first replica's address
+    port: int | None = None
+
+
+class Replica:
+    def __init__(self) -> None:
+        self._store: Any = None
+
+    def convene(self, size: int, address: str | None) -> Meeting:
+        """For the first replica. `address` is its own, if the others are not all on its machine."""
+        if address is None:
+            return Meeting(str(Path(tempfile.gettempdir()) / f"rota-meeting-{uuid.uuid4().hex}"))
+        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            address, port, size, True, _TIME_TO_MEET, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return Meeting(address, port)
+
+    def join(self, meeting: Meeting, rank: int, size: int, device: torch.device) -> Mesh:
+        if meeting.port is None:
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+            self._store = dist.FileStore(meeting.place, size)
+        elif rank:
+            self._store = dist.TCPStore(meeting.place, meeting.port, size, False, _TIME_TO_MEET)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=HOST_TIMEOUT)
+        hosts = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+        dist.barrier(hosts)
+        if meeting.port is None and device.type == "cpu":  # NCCL comes back to it at the first collective
+            Path(meeting.place).unlink(missing_ok=True)
+        return Mesh(device, data=Group(rank, size, dist.group.WORLD), hosts=Group(rank, size, hosts))
