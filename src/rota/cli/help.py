@@ -17,6 +17,7 @@ Rota trains language models with PPO. The actor, critic and reward model take tu
   rota detached  the same on Ray, sampling and training at once on several devices
   rota evaluate  grade a model's answers to labelled prompts
   rota export    write a checkpoint as a merged model, a PEFT adapter or Meta's shards
+  rota report    write a run's report.html: its curves, gains, warnings and coloured rollouts
 
 rota COMMAND --help explains every flag."""
 
@@ -53,6 +54,12 @@ EXPORT_USAGE = """\
 usage: rota export --ckpt_dir EPOCH_DIR --out_dir FOLDER --format hf|peft|meta [--shards N]
 
 Write a checkpoint for another program. It is read back and compared before it gets its name."""
+
+REPORT_USAGE = """\
+usage: rota report --log_dir FOLDER
+
+Write <log_dir>/report.html, one file that works offline. A run also refreshes it after every round.
+"""
 
 _SECTIONS = {
     "actor_ckpt_dir": f"Models, data and run length (these {POSITIONAL_FLAGS} are llama-rlhf's, in its order)",

@@ -14,6 +14,7 @@ from rota.config.demo import DEMO_DEFAULTS, demo_config
 from rota.config.detached import DetachedConfig
 from rota.config.evaluate import EvaluateFlags, evaluate_config
 from rota.config.export import ExportConfig
+from rota.config.report import ReportConfig
 from rota.config.resolve import resolve, resolve_config
 from rota.config.train import TrainConfig
 from rota.errors import RotaError, did_you_mean
@@ -70,6 +71,13 @@ def _export(words: Sequence[str]) -> None:
     export(config)
 
 
+def _report(words: Sequence[str]) -> None:
+    config = resolve(ReportConfig, collect_flags(words, ReportConfig, by_position=False))
+    from rota.drivers.report import report
+
+    report(config)
+
+
 _COMMANDS = {
     "train": (_train, lambda: help_text.flag_help(help_text.TRAIN_USAGE)),
     "demo": (_demo, lambda: help_text.flag_help(help_text.DEMO_USAGE, defaults=DEMO_DEFAULTS)),
@@ -77,6 +85,7 @@ _COMMANDS = {
     "check": (_check, lambda: help_text.flag_help(help_text.CHECK_USAGE)),
     "evaluate": (_evaluate, lambda: help_text.flag_help(help_text.EVALUATE_USAGE, EvaluateFlags)),
     "export": (_export, lambda: help_text.flag_help(help_text.EXPORT_USAGE, ExportConfig)),
+    "report": (_report, lambda: help_text.flag_help(help_text.REPORT_USAGE, ReportConfig)),
 }
 
 
