@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from rota.drivers import resuming
 from rota.drivers.checkpoints import Pins
 from rota.drivers.plan import explaining_paths
+from rota.drivers.reporter import Reporter
 from rota.errors import RotaError
 from rota.parallel.mesh import Mesh
 from rota.report import console
@@ -55,14 +56,16 @@ class Books:
         self._report: Callable[..., None] = lambda *lines: None
 
     @contextlib.contextmanager
-    def opened(self, budgets: dict[str, Any], reporter: Any = None) -> Iterator[None]:
+    def opened(self, budgets: dict[str, Any]) -> Iterator[None]:
         """A resumed run first does whatever of its last round's publishing is missing."""
-        plan = self._schedule
-        console.say(resuming.describe_start(self.start, plan))
+        console.say(resuming.describe_start(self.start, self._schedule))
         self.evaluations = self._mesh.on_lead(lambda: self._open(budgets))
-        self._watcher.is_patient = True
-        self.publish(is_fresh=False)
-        yield
+        with contextlib.ExitStack() as closing:
+            if self._mesh.is_lead:
+                self._report = closing.enter_context(self._reporter()).update
+            self._watcher.is_patient = True
+            self.publish(is_fresh=False)
+            yield
 
     @property
     def ends_epoch(self) -> bool:
@@ -113,6 +116,10 @@ class Books:
     def note_evaluation(self, line: dict[str, Any]) -> None:
         self.evaluations.append(line)
         self._report(self.progress.metrics, self.evaluations)
+
+    def _reporter(self) -> Reporter:
+        plan = self._schedule
+        return Reporter(plan.paths.log_dir, self.start.record.run_id, plan.settings(), None, with_page=False)
 
     def _open(self, budgets: dict[str, Any]) -> list[dict[str, Any]]:
         """What no longer fits the record goes before the record changes."""

@@ -13,6 +13,7 @@ from rota.drivers.detached.run import run_detached
 from rota.drivers.ledger import TrainResult
 from rota.drivers.sequential import run
 from rota.parallel.mesh import is_lead_process
+from rota.report.html import REPORT_FILE
 from rota.runtime.run_paths import unused_log_dir
 from rota.stopping import StopWatcher
 
@@ -44,7 +45,8 @@ def _closing_words(result: TrainResult, is_built_in_task: bool) -> str:
             "an answer that is cut off counts as wrong, even if it holds the right number.",
             "",
         ]
-    return "\n".join([*lines, f"The adapter is in {result.actor_dir}. PEFT's PeftModel.from_pretrained loads it."])
+    lines.append(f"The adapter is in {result.actor_dir}. PEFT's PeftModel.from_pretrained loads it.")
+    return "\n".join([*lines, f"Open {result.log_dir / REPORT_FILE} in a browser for the curves and the rollouts."])
 
 
 def _comparison(log_dir: Path, before: dict[str, Any], after: dict[str, Any]) -> list[str]:

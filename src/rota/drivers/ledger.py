@@ -10,6 +10,7 @@ from rota.drivers import resuming
 from rota.drivers.books import Books
 from rota.drivers.coaching import Round
 from rota.drivers.plan import Plan
+from rota.drivers.reporter import Reporter
 from rota.parallel.mesh import Mesh
 from rota.phases.evaluate import Evaluation
 from rota.ppo.rewards import RewardScale
@@ -69,6 +70,10 @@ class Ledger(Books):
         self.commit(Progress([*before.metrics, metrics], buffer, reward_scale, budgets, hardware))
         console.say_round(metrics, plan.total_rounds)
         self.publish(is_fresh=True)
+
+    def _reporter(self) -> Reporter:
+        plan = self._plan
+        return Reporter(plan.paths.log_dir, self.start.record.run_id, plan.settings(), plan.cast.tokenizer)
 
     def _save_epoch(self, epoch: int, *, replace: bool) -> None:
         self._folder.write_buffer(epoch, buffer_file(self.progress.buffer, self._plan.buffer_length))

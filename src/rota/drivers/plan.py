@@ -26,6 +26,7 @@ from rota.parallel.device import choose_device, choose_dtype
 from rota.parallel.mesh import choose_tensor_size, is_lead_process, world_size
 from rota.ppo.streams import Purpose, stream
 from rota.report.console import warn
+from rota.report.sinks import require_sinks
 from rota.runtime.locks import refuse_if_locked
 from rota.runtime.run_paths import RunPaths
 from rota.runtime.run_record import RunRecord
@@ -144,6 +145,7 @@ def explaining_paths() -> Iterator[None]:
 
 def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
     """The checks run from the quickest to the slowest: a typo should not wait for a download."""
+    require_sinks(config.report_to)
     paths = RunPaths.of(config)
     earlier = RunRecord.read(paths.state_dir)
     if is_lead_process():
