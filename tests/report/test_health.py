@@ -108,8 +108,7 @@ def test_equal_rewards_are_not_held_against_the_critic():
 
 
 def test_all_advice_names_flags_that_exist():
-    added = {"algorithm", "kl_target", "entropy_coef", "critic_warmup_rounds"}
     for metrics, settings, *_ in SICK:
         named = set(re.findall(r"--(\w+)", check_health(metrics, SETTINGS | settings)[0].advice))
         assert named
-        assert named <= TrainConfig.model_fields.keys() | added
+        assert named <= TrainConfig.model_fields.keys()

@@ -13,6 +13,8 @@ Rota trains language models with PPO. The actor, critic and reward model take tu
 
   rota demo      train a small model on built-in arithmetic questions, in a few minutes
   rota check     check a run's inputs and estimate its memory, without training
+  rota sft       fine-tune a model on responses, as a starting policy
+  rota reward    train a reward model on chosen and rejected responses
   rota train     train your model on your prompts, or resume
   rota detached  the same on Ray, sampling and training at once on several devices
   rota evaluate  grade a model's answers to labelled prompts
@@ -32,6 +34,18 @@ usage: rota detached TRAIN_FLAGS [--num_makers M --num_trainers N] | rota detach
 
 Train as `rota train` does, with makers that sample while trainers train. With --pretrain it takes ColossalChat's flags
 and defaults, and needs none of the flags that are marked as required."""
+
+SFT_USAGE = """\
+usage: rota sft --ckpt_dir MODEL --train_file FILE --save_dir FOLDER [FLAGS]
+
+Fine-tune on instruction and output, prompt and completion, or messages. Only the responses count in the loss. Give
+FOLDER/epoch-<k> to `rota train` as --actor_ckpt_dir. It runs under torchrun (-m rota sft), and it resumes."""
+
+REWARD_USAGE = """\
+usage: rota reward --ckpt_dir MODEL --train_file FILE --save_dir FOLDER [--label_file FILE] [FLAGS]
+
+Train a reward model on records with chosen and rejected responses. Give FOLDER/epoch-<k> to `rota train` as
+--reward_model_ckpt_dir. It runs under torchrun (-m rota reward), and it resumes."""
 
 CHECK_USAGE = """\
 usage: rota check FLAGS
@@ -91,7 +105,13 @@ def flag_help(usage: str, kind: type[BaseModel] = TrainConfig, defaults: Mapping
         elif field.default is not None:
             text += f" Default: {field.default}."
         lines.append(_entry(name, text))
-    lines += ["", "Settings from a file:", _entry("config", "A TOML or JSON file with these names. Flags win.")]
+    lines += [
+        "",
+        "Settings from a file:",
+        _entry(
+            "config", "TOML or JSON files with these names, as in a.toml,b.toml. Later ones win, and flags over all."
+        ),
+    ]
     return "\n".join(lines)
 
 

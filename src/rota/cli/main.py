@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import rota
 from rota.cli import help as help_text
@@ -14,6 +15,7 @@ from rota.config.demo import DEMO_DEFAULTS, demo_config
 from rota.config.detached import DetachedConfig
 from rota.config.evaluate import EvaluateFlags, evaluate_config
 from rota.config.export import ExportConfig
+from rota.config.fit import RewardFlags, SftFlags, fit_config
 from rota.config.report import ReportConfig
 from rota.config.resolve import resolve, resolve_config
 from rota.config.train import TrainConfig
@@ -24,10 +26,14 @@ from rota.stopping import Stopped, StopWatcher
 _SECONDS_FOR_FIRST_RANK = 8
 
 
+def _watching(config: TrainConfig) -> AbstractContextManager[StopWatcher]:
+    return StopWatcher(config.max_time, owns_process=True).watching()
+
+
 # Each command checks its flags before it imports torch.
 def _train(words: Sequence[str]) -> None:
     config = resolve_config(collect_flags(words, by_position=True))
-    with StopWatcher(config.max_time, owns_process=True).watching() as watcher:
+    with _watching(config) as watcher:
         from rota.drivers.sequential import run
 
         run(config, watcher)
@@ -36,7 +42,7 @@ def _train(words: Sequence[str]) -> None:
 def _demo(words: Sequence[str]) -> None:
     kind = DetachedConfig if "--detached" in words else TrainConfig
     config = demo_config(collect_flags([word for word in words if word != "--detached"], kind, by_position=False), kind)
-    with StopWatcher(config.max_time, owns_process=True).watching() as watcher:
+    with _watching(config) as watcher:
         from rota.drivers.demo import run_demo
 
         run_demo(config, watcher)
@@ -44,10 +50,26 @@ def _demo(words: Sequence[str]) -> None:
 
 def _detached(words: Sequence[str]) -> None:
     job = detached_job(collect_flags(words, DetachedFlags, by_position=False))
-    with StopWatcher(job.config.max_time, owns_process=True).watching() as watcher:
+    with _watching(job.config) as watcher:
         from rota.drivers.detached.run import run_detached
 
         run_detached(job, watcher)
+
+
+def _sft(words: Sequence[str]) -> None:
+    config = fit_config(SftFlags, collect_flags(words, SftFlags, by_position=False))
+    with _watching(config) as watcher:
+        from rota.drivers.fit import courses, run
+
+        run.fit(config, courses.Imitation, watcher)
+
+
+def _reward(words: Sequence[str]) -> None:
+    config = fit_config(RewardFlags, collect_flags(words, RewardFlags, by_position=False))
+    with _watching(config) as watcher:
+        from rota.drivers.fit import courses, run
+
+        run.fit(config, courses.Preference, watcher)
 
 
 def _check(words: Sequence[str]) -> None:
@@ -82,6 +104,8 @@ _COMMANDS = {
     "train": (_train, lambda: help_text.flag_help(help_text.TRAIN_USAGE)),
     "demo": (_demo, lambda: help_text.flag_help(help_text.DEMO_USAGE, defaults=DEMO_DEFAULTS)),
     "detached": (_detached, lambda: help_text.flag_help(help_text.DETACHED_USAGE, DetachedFlags)),
+    "sft": (_sft, lambda: help_text.flag_help(help_text.SFT_USAGE, SftFlags)),
+    "reward": (_reward, lambda: help_text.flag_help(help_text.REWARD_USAGE, RewardFlags)),
     "check": (_check, lambda: help_text.flag_help(help_text.CHECK_USAGE)),
     "evaluate": (_evaluate, lambda: help_text.flag_help(help_text.EVALUATE_USAGE, EvaluateFlags)),
     "export": (_export, lambda: help_text.flag_help(help_text.EXPORT_USAGE, ExportConfig)),

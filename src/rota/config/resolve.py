@@ -31,12 +31,21 @@ def resolve(kind: type[Config], flags: Mapping[str, Any], defaults: Mapping[str,
 
 
 def merge(kind: type[BaseModel], flags: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Flags win over the file that `config` names, and that file over `defaults`. None means not given."""
+    """Flags win over the files that `config` names, and those over `defaults`. None means not given."""
     refuse_unknown_flags(flags, kind)
     flags = dict(flags)
-    file = flags.pop("config", None)
-    merged = {**(defaults or {}), **(_read_config_file(Path(file).expanduser(), kind) if file else {}), **flags}
-    return {name: value for name, value in merged.items() if value is not None}
+    merged = dict(defaults or {})
+    for file in _config_files(flags.pop("config", None)):
+        merged |= _read_config_file(file, kind)
+    return {name: value for name, value in (merged | flags).items() if value is not None}
+
+
+def _config_files(value: Any) -> list[Path]:
+    """Commas part them, unless a file has the whole name."""
+    if not value or isinstance(value, list | tuple):
+        return [Path(name).expanduser() for name in value or ()]
+    whole = Path(value).expanduser()
+    return [whole] if whole.exists() else _config_files(str(value).split(","))
 
 
 def refuse_unknown_flags(names: Iterable[str], kind: type[BaseModel]) -> None:

@@ -245,29 +245,28 @@ class TrainConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if not (self.reward_model_ckpt_dir or self.reward_fn or self.task):
-            raise ValueError("There is no source of reward. Give --task, --reward_fn or --reward_model_ckpt_dir.")
-        for name, needed in [
-            ("critic_config_file", "critic_ckpt_dir"),
-            ("reward_model_config_file", "reward_model_ckpt_dir"),
-            ("reward_pooling", "reward_model_ckpt_dir"),
-            ("reward_label", "reward_model_ckpt_dir"),
-            ("reward_model_weight", "reward_model_ckpt_dir"),
-            ("reward_fn_weight", "reward_fn"),
-            ("grader_weight", "task"),
-            ("eval_every", "label_file"),
-            ("kl_target", "kl_coef"),
-        ]:
-            if getattr(self, name) != TrainConfig.model_fields[name].default and not getattr(self, needed):
-                raise ValueError(f"--{name} does nothing without --{needed}. Give both or neither.")
+        self._check_rewards()
+        self._refuse_idle(critic_config_file="critic_ckpt_dir", eval_every="label_file", kl_target="kl_coef")
         if self.quant_group_size and not (self.quant_bits or self.initial_model_quant_ckpt):
             raise ValueError("--quant_group_size does nothing without --quant_bits. Give both or neither.")
         for name in ("lora_alpha", "lora_targets") if self.lora_rank == 0 else ():
             if getattr(self, name):
                 raise ValueError(f"--{name} is for LoRA, but --lora_rank 0 trains all weights.")
+        return self
+
+    def _check_rewards(self) -> None:
+        if not (self.reward_model_ckpt_dir or self.reward_fn or self.task):
+            raise ValueError("There is no source of reward. Give --task, --reward_fn or --reward_model_ckpt_dir.")
+        for_a_model = "reward_model_config_file", "reward_pooling", "reward_label", "reward_model_weight"
+        self._refuse_idle(**dict.fromkeys(for_a_model, "reward_model_ckpt_dir"))
+        self._refuse_idle(reward_fn_weight="reward_fn", grader_weight="task")
         if not any(self.reward_weights.values()):
             raise ValueError("Every source of reward has the weight 0. Give one of them another.")
-        return self
+
+    def _refuse_idle(self, **needs: str) -> None:
+        for name, needed in needs.items():
+            if getattr(self, name) != TrainConfig.model_fields[name].default and not getattr(self, needed):
+                raise ValueError(f"--{name} does nothing without --{needed}. Give both or neither.")
 
     @model_validator(mode="after")
     def _check_algorithm(self) -> Self:

@@ -13,6 +13,15 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 
 def read_conversation(messages: Any, where: str) -> tuple[Turns, str]:
     """The turns before the last user turn, and its text. A closing assistant turn is the answer, and is left out."""
+    turns = read_turns(messages, where)
+    if turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    if not turns or turns[-1]["role"] != "user" or not turns[-1]["content"].strip():
+        raise RotaError(f"{where}: the messages should end with a user's text, or with one assistant turn after it.")
+    return tuple(turns[:-1]), turns[-1]["content"]
+
+
+def read_turns(messages: Any, where: str) -> list[dict[str, str]]:
     if isinstance(messages, str):  # a table's cell
         try:
             messages = json.loads(messages)
@@ -20,12 +29,7 @@ def read_conversation(messages: Any, where: str) -> tuple[Turns, str]:
             raise RotaError(f"{where}: the messages should be a JSON list, but are {messages!r:.60}.") from None
     if not isinstance(messages, list | tuple):
         raise RotaError(f"{where}: the prompt should be text or a list of messages, but is {messages!r:.60}.")
-    turns = [_turn(message, where) for message in messages]
-    if turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    if not turns or turns[-1]["role"] != "user" or not turns[-1]["content"].strip():
-        raise RotaError(f"{where}: the messages should end with a user's text, or with one assistant turn after it.")
-    return tuple(turns[:-1]), turns[-1]["content"]
+    return [_turn(message, where) for message in messages]
 
 
 def _turn(message: Any, where: str) -> dict[str, str]:

@@ -34,14 +34,14 @@ def read_records(
 ) -> list[Record]:
     """`source` is a file, a folder, a glob, or the records themselves; `flag` names it in messages."""
     keys = keys or Keys()
-    records = [_record(fields, where, keys) for fields, where in _located(source, flag, keys, warn)]
+    records = [make_record(fields, where, keys) for fields, where in located(source, flag, keys, warn)]
     if not records:
         raise RotaError(f"--{flag} {source} holds no records.")
-    _warn_of_unused_fields(records[0], keys, warn)
+    warn_of_unused_fields(records[0], keys, warn)
     return records
 
 
-def _warn_of_unused_fields(record: Record, keys: Keys, warn: Callable[[str], object]) -> None:
+def warn_of_unused_fields(record: Record, keys: Keys, warn: Callable[[str], object]) -> None:
     for name, value in find(record.fields, _OFTEN_PART_OF_A_PROMPT).items():
         parts = [value] if isinstance(value, str) else value.get("text", []) if isinstance(value, Mapping) else value
         is_used = isinstance(parts, list) and all(isinstance(p, Mapping) or str(p) in record.instruction for p in parts)
@@ -54,7 +54,7 @@ def _warn_of_unused_fields(record: Record, keys: Keys, warn: Callable[[str], obj
         warn(f"{record.where}: 'label' is taken as the label, and not 'answer'. --label_key chooses.")
 
 
-def _located(source: str | Records, flag: str, keys: Keys, warn: Callable[[str], object]) -> Iterator[tuple[Any, str]]:
+def located(source: str | Records, flag: str, keys: Keys, warn: Callable[[str], object]) -> Iterator[tuple[Any, str]]:
     if isinstance(source, str):
         for path in find_files(source, warn):
             yield from read_file(path, keys, warn)
@@ -62,7 +62,7 @@ def _located(source: str | Records, flag: str, keys: Keys, warn: Callable[[str],
         yield from ((fields, f"{flag}, record {number}") for number, fields in enumerate(source, 1))
 
 
-def _record(fields: Any, where: str, keys: Keys) -> Record:
+def make_record(fields: Any, where: str, keys: Keys) -> Record:
     check_limits(fields, where)
     if not isinstance(fields, Mapping):
         raise RotaError(f'{where}: a record should be an object such as {{"instruction": "..."}}.')
@@ -74,9 +74,13 @@ def _record(fields: Any, where: str, keys: Keys) -> Record:
         instruction = "\n".join([*map(str, find(fields, _BEFORE_A_QUESTION).values()), instruction])
     if key != "instruction":  # which llama-rlhf's files hold whole
         instruction, label = with_choices(instruction, label, fields, key, where)
-    if _SURROGATE.search(instruction) or any(_SURROGATE.search(turn["content"]) for turn in history):
+    if not is_text(instruction) or not all(is_text(turn["content"]) for turn in history):
         raise RotaError(f"{where}: '{key}' holds half of a surrogate pair, which is not text.")
     return Record(instruction, label, fields, where, history)
+
+
+def is_text(text: str) -> bool:
+    return not _SURROGATE.search(text)
 
 
 def _prompt(fields: Mapping[str, Any], where: str, keys: Keys) -> tuple[str, Turns, str]:

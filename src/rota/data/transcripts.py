@@ -12,6 +12,10 @@ class Transcript:
     inputs: list[int]
     response_length: int  # the last this many tokens are scored
 
+    @property
+    def tokens(self) -> list[int]:
+        return self.inputs
+
 
 def token_transcript(form: PromptFormat, response: Response) -> Transcript:
     """The actor's own response tokens, for a model with its vocabulary: one score for each action."""

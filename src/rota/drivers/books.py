@@ -113,7 +113,8 @@ class Books:
         self._mesh.on_lead(write)
         self._report(self.progress.metrics, self.evaluations)
 
-    def note_evaluation(self, line: dict[str, Any]) -> None:
+    def add_evaluation(self, line: dict[str, Any]) -> None:
+        self._mesh.on_lead(lambda: self._folder.write_evaluations([*self.evaluations, line]))
         self.evaluations.append(line)
         self._report(self.progress.metrics, self.evaluations)
 

@@ -66,13 +66,17 @@ def warn_of_overlap(training: Sequence[Record], held_out: Sequence[Record]) -> N
         )
 
 
+def check_tokens(ids: Sequence[int], vocab_size: int, where: str) -> None:
+    if max(ids) >= vocab_size:
+        raise RotaError(
+            f"{where}: the text has the token {max(ids)}, but the model's vocabulary ends at {vocab_size - 1}. "
+            "Give the tokenizer that the model was trained with."
+        )
+
+
 def check_prompts(prompts: Sequence[Prompt], vocab_size: int, max_seq_len: int, fate: str) -> None:
     for prompt in prompts:
-        if max(prompt.ids) >= vocab_size:
-            raise RotaError(
-                f"{prompt.record.where}: the prompt has the token {max(prompt.ids)}, but the model's vocabulary "
-                f"ends at {vocab_size - 1}. Give the tokenizer that the model was trained with."
-            )
+        check_tokens(prompt.ids, vocab_size, prompt.record.where)
     if too_long := [f"{p.record.where} ({len(p.ids)} tokens)" for p in prompts if p.room < 1]:
         problem = f"no room for a response within --max_seq_len {max_seq_len}"
         if len(too_long) == len(prompts):

@@ -87,13 +87,13 @@ class Ledger(Books):
         line = {"epoch": epoch, "round": rounds, **evaluation.summary, "results_file": name}
 
         def write() -> None:
-            if rounds and self._is_best(line):  # first, since the line says that all is done
+            if rounds and self._is_best(line):
                 self._folder.point_best(self.state.round_dir(rounds))
-            self._folder.write_evaluation(evaluation.results, [*self.evaluations, line])
+            self._folder.write_results(name, evaluation.results)
 
         self._mesh.on_lead(write)
         console.say_evaluation(f"Held out, {f'after {after}' if rounds else 'before training'}", evaluation.summary)
-        self.note_evaluation(line)
+        self.add_evaluation(line)  # last, since it says that all is done
 
     def result(self, *, finished: bool) -> TrainResult:
         epochs = self._plan.config.epochs if finished else None

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import chain, islice
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 
 from rota.config.train import TrainConfig
 from rota.config.values import RewardFunction
@@ -143,16 +142,24 @@ def explaining_paths() -> Iterator[None]:
         raise RotaError(f"{error.filename!s:.200} cannot be used: {error.strerror}.") from error
 
 
-def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
-    """The checks run from the quickest to the slowest: a typo should not wait for a download."""
+def check_folders(paths: RunPaths, config: TrainConfig, flags: Iterable[tuple[str, Any]], command: str) -> Pins:
+    """Whether the command may write there. Returns the pins of any run that it will resume."""
     require_sinks(config.report_to)
-    paths = RunPaths.of(config)
     earlier = RunRecord.read(paths.state_dir)
+    if earlier and earlier.command != command:
+        raise RotaError(f"{paths.log_dir} holds a run of `rota {earlier.command}`. Choose another --{paths.flag}.")
     if is_lead_process():
         for folder in paths.folders.values():
             refuse_if_locked(folder)
-    paths.check_apart_from(inputs_of(config))
+    paths.check_apart_from(_inputs(flags))
     paths.check(earlier.run_id if earlier else None, config.epochs)
+    return Pins(Locator(earlier.revisions), earlier.today) if earlier else Pins()
+
+
+def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
+    """The checks run from the quickest to the slowest: a typo should not wait for a download."""
+    paths = RunPaths.of(config)
+    pins = check_folders(paths, config, config, "train")
     device = choose_device(config.device)
     training_records = data_checks.read(config, "train_file")
     held_out_records = [] if config.label_file is None else data_checks.read(config, "label_file")
@@ -160,7 +167,6 @@ def _check_and_settle(config: TrainConfig, ranks: int) -> Plan:
     data_checks.warn_of_overlap(training_records, held_out_records)
     reward_function = load_reward_function(config.reward_fn) if config.reward_fn else None
 
-    pins = Pins(Locator(earlier.revisions), earlier.today) if earlier else Pins()
     cast = choose_cast(config, pins)
     paths.check_apart_from(
         (f"{role.replace(' ', '_')}_ckpt_dir", c.base.location.folder) for role, c in cast.checkpoints.items()
@@ -203,8 +209,8 @@ def settle_max_seq_len(config: TrainConfig, actor: ModelSpec) -> int:
     return actor.context if config.max_new_tokens else min(actor.context, config.max_seq_len)
 
 
-def inputs_of(config: BaseModel) -> Iterator[tuple[str, Path]]:
-    for flag, value in config:
+def _inputs(flags: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Path]]:
+    for flag, value in flags:
         is_input = flag.endswith(("ckpt_dir", "_ckpt", "_file")) or flag in ("tokenizer_path", "chat_template")
         if is_input and isinstance(value, str):
             if Path(value).exists():

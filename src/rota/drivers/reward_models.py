@@ -67,17 +67,19 @@ def open_reward_model(
     if (manifest := checkpoint.manifest) and manifest.pooling:  # `rota reward` trained it
         wording = manifest.prompting.get("system_prompt"), manifest.prompting.get("prompt_template")
     form = PromptFormat(tokenizer, None if checkpoint.is_verifier else tokenizer.chat_template, *wording)
-    transcribe = _tried(transcriber(checkpoint, form, pooling, actors), form, actors)
-    return RewardModel(checkpoint, RewardReading(transcribe, pooling), tokenizer, shares_tokenizer)
+    transcribe = transcriber(checkpoint, form, pooling, actors, is_verifier=checkpoint.is_verifier)
+    return RewardModel(
+        checkpoint, RewardReading(_tried(transcribe, form, actors), pooling), tokenizer, shares_tokenizer
+    )
 
 
 def transcriber(
-    checkpoint: Checkpoint, form: PromptFormat, pooling: Pooling, actors: Tokenizer
+    checkpoint: Checkpoint, form: PromptFormat, pooling: Pooling, actors: Tokenizer, *, is_verifier: bool
 ) -> Callable[[Response], Transcript]:
     """The same for training a reward model and for asking it."""
-    if pooling == "dense" or (checkpoint.is_verifier and form.tokenizer.agrees_with(actors)):
+    if pooling == "dense" or (is_verifier and form.tokenizer.agrees_with(actors)):
         return partial(token_transcript, form)
-    if checkpoint.is_verifier:
+    if is_verifier:
         return partial(verifier_transcript, form)
     return partial(classifier_transcript, form, actors, checkpoint.base.config.values.get("pad_token_id"))
 

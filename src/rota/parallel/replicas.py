@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, TCPStore
 
 from rota.parallel.group import Group
 from rota.parallel.mesh import HOST_TIMEOUT, Mesh
@@ -37,7 +38,7 @@ class Replica:
             return Meeting(str(Path(tempfile.gettempdir()) / f"rota-meeting-{uuid.uuid4().hex}"))
         listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
+        self._store = TCPStore(
             address, port, size, True, _TIME_TO_MEET, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return Meeting(address, port)
@@ -46,9 +47,9 @@ class Replica:
         if meeting.port is None:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-            self._store = dist.FileStore(meeting.place, size)
+            self._store = FileStore(meeting.place, size)
         elif rank:
-            self._store = dist.TCPStore(meeting.place, meeting.port, size, False, _TIME_TO_MEET)
+            self._store = TCPStore(meeting.place, meeting.port, size, False, _TIME_TO_MEET)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=HOST_TIMEOUT)
         hosts = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)

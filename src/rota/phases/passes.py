@@ -11,7 +11,7 @@ from rota.model.decoder import Decoder
 from rota.model.logprobs import token_logprobs
 from rota.model.packing import PackedBatch, pack
 from rota.phases.context import Context
-from rota.ppo.records import Sample
+from rota.ppo.records import Completion
 
 
 class Readable(Protocol):
@@ -65,6 +65,6 @@ def read_responses(
     return context.within_memory("scoring", lambda: context.mesh.map(read_share, items))
 
 
-def response_logprobs(model: Decoder, hidden: Tensor, samples: Sequence[Sample], temperature: float) -> Tensor:
+def response_logprobs(model: Decoder, hidden: Tensor, samples: Sequence[Completion], temperature: float) -> Tensor:
     targets = torch.tensor([token for sample in samples for token in sample.response_ids], device=hidden.device)
     return token_logprobs(model, hidden, targets, temperature)

@@ -6,14 +6,15 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Sample:
+class Completion:
     """One response. Each of its tokens is an action."""
 
     prompt_ids: list[int]  # [P]
     response_ids: list[int]  # [R], the stop token included
-    finished: bool  # False if it was cut off
-    sampler_logprobs: Tensor  # [R], after temperature and before top-k or top-p
-    entropies: Tensor  # [R], of the same distributions
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt_ids + self.response_ids
 
     @property
     def inputs(self) -> list[int]:
@@ -23,6 +24,13 @@ class Sample:
     @property
     def response_length(self) -> int:
         return len(self.response_ids)
+
+
+@dataclass(frozen=True)
+class Sample(Completion):
+    finished: bool  # False if it was cut off
+    sampler_logprobs: Tensor  # [R], after temperature and before top-k or top-p
+    entropies: Tensor  # [R], of the same distributions
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def buffer_file(experiences: Sequence[Experience], length: int) -> bytes:
     obs, actions, masks = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape, bool)
     figures = {name: np.zeros(shape, np.float32) for name in ("values", "rewards", "advantages", "returns")}
     for row, experience in enumerate(experiences):
-        tokens = experience.sample.prompt_ids + experience.sample.response_ids
+        tokens = experience.sample.tokens
         acting = slice(len(experience.sample.prompt_ids) - 1, len(tokens) - 1)
         obs[row, : len(tokens)] = tokens
         masks[row, acting] = True

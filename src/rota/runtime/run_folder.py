@@ -73,15 +73,13 @@ class RunFolder:
         """Numbered as in llama-rlhf, from 0."""
         durable.write(self._log_dir / f"buffer_{epoch - 1}.bin", lambda draft: draft.write_bytes(content))
 
-    def write_evaluation(self, results: Sequence[Line], evaluations: Sequence[Line]) -> None:
-        """The last of the `evaluations` is that of the `results`."""
-        newest = self._log_dir / evaluations[-1]["results_file"]
-        durable.write_json(newest, results)
+    def write_results(self, name: str, results: Sequence[Line]) -> None:
+        """In place of an earlier attempt's, whose name may have another accuracy."""
+        durable.write_json(newest := self._log_dir / name, results)
         with durable.writing(self._log_dir):
             for attempt in self._log_dir.glob("-".join([*newest.name.split("-")[:3], "*.json"])):
                 if attempt != newest:
                     attempt.unlink()
-        self.write_evaluations(evaluations)
 
     def write_evaluations(self, evaluations: Sequence[Line]) -> None:
         durable.write_json_lines(self._log_dir / EVALUATIONS_FILE, evaluations)

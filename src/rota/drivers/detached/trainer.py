@@ -66,8 +66,8 @@ class TrainerWorker(Worker):
             require_visible(saving.state.folder)
         if saving and done:
             restore_learners(self._troupe.learners, saving.state.round_dir(done))
-        load = vars(replace(Workload.of(plan), frozen=[]))
-        self._context = make_context(Resident(**load | device_shares(strategy, mesh.data.size)), mesh)
+        load: dict[str, Any] = vars(Workload.of(plan)) | {"frozen": []} | device_shares(strategy, mesh.data.size)
+        self._context = make_context(Resident(**load), mesh)
         self._call("fit_start")
         return None, self._push(done, {learner.name: learner.adapter.whole() for learner in self._troupe.learners})
 

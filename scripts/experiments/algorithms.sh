@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # PPO, GRPO and RLOO on the demo task, with 480 samples each, over three seeds.
 #
-#   scripts/compare_algorithms.sh [LOG_DIR]
+#   scripts/experiments/algorithms.sh [LOG_DIR]
 #
 # ALGORITHMS and SEEDS choose other runs. The same command resumes.
 set -euo pipefail
 out=${1:-runs/algorithms}
-source "$(dirname "$0")/setup.sh"
+source "$(dirname "$0")/../setup.sh"
 use_rota
 table=""
 for algorithm in ${ALGORITHMS:-ppo grpo rloo}; do
