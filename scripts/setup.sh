@@ -14,8 +14,8 @@ use_rota() { # takes the extras to install, as in "[test]"
     fi
     wanted="$root${1:-} $(cat "$root/setup.cfg" "$root/constraints.txt" | cksum)"
     if ! grep -qsxF "$wanted" "$venv/rota-installed"; then
-        echo "Installing Rota into $venv"
-        "$venv/bin/pip" install --quiet --constraint "$root/constraints.txt" --editable "$root${1:-}"
+        echo "Installing Rota into $venv" # Python compiles the few modules that are used when it first imports them
+        "$venv/bin/pip" install --quiet --no-compile --constraint "$root/constraints.txt" --editable "$root${1:-}"
         echo "$wanted" >"$venv/rota-installed"
     fi
     export PATH=$venv/bin:$PATH

@@ -6,6 +6,9 @@ use_rota "[test]"
 cd "$root"
 ruff check .
 ruff format --check .
-mypy
 lint-imports --no-logo
-pytest --numprocesses auto --maxprocesses 4 --quiet "$@"
+mypy &
+types=$!
+# More workers than two cores, since many tests wait for a process. A file stays on one, and so shares one Ray.
+pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --quiet "$@"
+wait "$types"

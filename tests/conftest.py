@@ -7,13 +7,18 @@ import transformers
 
 import rota
 from tests.support import checkpoints
-from tests.support.runs import count_digits
+from tests.support.hooks import count_digits
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("detached", "end_to_end", "parallel"))
 
 
 def pytest_runtest_setup(item):

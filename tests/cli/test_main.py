@@ -5,6 +5,8 @@ from torch.distributed.run import get_args_parser  # noqa: TID251
 
 from rota.cli.arguments import collect_flags
 from rota.cli.main import main
+from rota.config.colossal import DetachedFlags
+from rota.config.fit import RewardFlags, SftFlags
 from rota.config.resolve import FLAGS
 from tests.support.launch import PPO_TRAIN, ROOT, run_python
 
@@ -60,10 +62,14 @@ def test_help_and_mistakes_answer_without_importing_torch(words, status):
 
 
 def test_torchrun_passes_every_flag_on():
-    words = [word for flag in FLAGS for word in (f"--{flag}", "1", f"--{flag.replace('_', '-')}=1")]
+    flags = {*FLAGS, *SftFlags.model_fields, *RewardFlags.model_fields}
+    words = [word for flag in flags for word in (f"--{flag}", "1", f"--{flag.replace('_', '-')}=1")]
     assert get_args_parser().parse_args(["ppo_train.py", *words]).training_script_args == words
 
 
 def test_the_manual_names_every_flag():
     manual = (ROOT / "docs" / "flags.md").read_text()
     assert [flag for flag in FLAGS if f"`--{flag}" not in manual] == []
+    for kind, page in (DetachedFlags, "detached"), (SftFlags, "sft-and-reward"), (RewardFlags, "sft-and-reward"):
+        text = (ROOT / "docs" / f"{page}.md").read_text()
+        assert [flag for flag in kind.model_fields if flag not in FLAGS and f"--{flag}" not in text] == []

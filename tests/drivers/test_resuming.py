@@ -14,7 +14,8 @@ from rota import RotaError
 from rota.drivers import making, rounds
 from rota.stopping import Cause, Stopped
 from tests.support.checkpoints import CHAT_TEMPLATE, edit_json, hf_tokenizer, llama, questions, save, with_lora
-from tests.support.runs import assert_identical_runs, count_digits, files_of, flat_adapter, rollouts
+from tests.support.hooks import count_digits
+from tests.support.runs import assert_identical_runs, files_of, flat_adapter, rollouts
 
 PHASES = ["reference_logprobs", "score_with_function", "estimate_values", "update_critic", "update_actor"]
 

@@ -12,7 +12,7 @@ import pytest
 
 from rota.cli.main import main
 from tests.support.checkpoints import questions, read_lines, write_lines
-from tests.support.launch import PPO_TRAIN, ROOT, child_environment, free_port, run_python, started, succeed
+from tests.support.launch import PPO_TRAIN, ROOT, child_environment, free_port, is_running, run_python, started, succeed
 from tests.support.runs import all_responses, assert_identical_runs, assert_same_training
 
 # It counts digits. In the second round it first tells its process id, and then takes as long as it is told to.
@@ -186,8 +186,3 @@ def test_the_slurm_script_survives_the_time_limit_and_pre_emption(job, number, a
     assert (job.folder / "asked").read_text() == asked
     assert len(read_lines(job.log_dir / "metrics.jsonl")) < 3
     job.assert_resumes()
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
-    return bool(state) and not state.startswith("Z")

@@ -9,13 +9,14 @@ import torch
 from rota.model.quantised import Quantisation
 from rota.parallel.device import choose_device
 from rota.parallel.mesh import Mesh, open_mesh
-from rota.phases.update import update_actor, update_critic
+from rota.phases.update import Regularisers, update_actor, update_critic
 from rota.ppo.records import Experience, Sample
 from rota.runtime.optimizer import AdapterOptimizer
 from rota.runtime.stage import Stage
 from tests.support.models import TOKENS, context, open_role
 
 TEMPERATURE, CLIP = 0.7, 0.2
+REGULARISERS = Regularisers(kl_coef=0.1, kl_estimator="k3", entropy_coef=0.3)
 
 
 def fixed_experiences(count):
@@ -39,7 +40,7 @@ def one_update(folder, count=7, max_micro_tokens=1024, mesh=None, dtype=torch.fl
         metrics = update_critic(model, optimizer, minibatches, CLIP, context(max_micro_tokens, mesh, recompute))
     else:
         metrics = update_actor(
-            model, optimizer, minibatches, TEMPERATURE, CLIP, context(max_micro_tokens, mesh, recompute)
+            model, optimizer, minibatches, TEMPERATURE, CLIP, context(max_micro_tokens, mesh, recompute), REGULARISERS
         )
     state = optimizer.whole_state()
     return {key.removesuffix(".exp_avg"): 10 * state[key] for key in state if key.endswith(".exp_avg")}, metrics

@@ -1,6 +1,7 @@
 """Real processes, with all their traffic on loopback."""
 
 import contextlib
+import ipaddress
 import os
 import socket
 import subprocess
@@ -47,3 +48,29 @@ def succeed(*words, **options):
     finished = run_python(*words, **options)
     assert finished.returncode == 0, finished.stderr[-4000:]
     return finished
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def descendants(pid):
+    """With itself."""
+    children = [child for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
+    return [pid, *(found for child in children for found in descendants(int(child)))]
+
+
+def network_addresses(pids):
+    """Both ends of the processes' TCP and UDP sockets. A listener's far end is left out."""
+    inodes, addresses = set(), []
+    for link in (link for pid in pids for link in Path(f"/proc/{pid}/fd").glob("*")):
+        with contextlib.suppress(OSError):
+            inodes.add(str(link.readlink()))
+    for table in Path("/proc/net").glob("[tu][cd]p*"):
+        for row in (line.split() for line in table.read_text().splitlines()[1:]):
+            ends = [end for end in row[1:3] if not end.endswith(":0000")] if f"socket:[{row[9]}]" in inodes else []
+            for packed in (bytes.fromhex(end.partition(":")[0]) for end in ends):
+                address = ipaddress.ip_address(b"".join(packed[at : at + 4][::-1] for at in range(0, len(packed), 4)))
+                addresses.append(getattr(address, "ipv4_mapped", None) or address)
+    return addresses

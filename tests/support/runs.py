@@ -23,16 +23,12 @@ def flat_adapter(folder):
     return torch.cat([tensors[key].flatten() for key in sorted(tensors)])
 
 
-def assert_same_training(folder, expected_folder, start_folder):
-    """Within 1% of the distance that training moved the adapter."""
+def assert_same_training(folder, expected_folder, start_folder, tolerance=0.01):
+    """Within this share of the distance that training moved the adapter."""
     adapter, expected, start = map(flat_adapter, (folder, expected_folder, start_folder))
     movement = (expected - start).norm()
     assert movement > 0
-    assert (adapter - expected).norm() <= 0.01 * movement
-
-
-def count_digits(prompts, responses, records):
-    return [sum(map(str.isdigit, response)) / 4 for response in responses]
+    assert (adapter - expected).norm() <= tolerance * movement
 
 
 def files_of(folder):

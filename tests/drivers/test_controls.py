@@ -1,0 +1,155 @@
+"""GRPO, RLOO and the controls, recomputed from what a run wrote down."""
+
+import json
+import math
+import statistics
+
+import pytest
+import torch
+
+from rota import RotaError
+from tests.support.checkpoints import edit_json, questions, read_lines, write_lines
+from tests.support.runs import assert_identical_runs, buffer, flat_adapter, rollouts
+
+
+def grpo(rewards, own):
+    deviation = statistics.pstdev(rewards)
+    return (own - statistics.fmean(rewards)) / deviation if deviation else 0
+
+
+def rloo(rewards, own):
+    return own - (sum(rewards) - own) / (len(rewards) - 1)
+
+
+@pytest.mark.parametrize(("by_hand", "kl_in_reward"), [(grpo, 0), (rloo, 0.3)])
+def test_a_response_is_compared_with_its_prompts_others(train, by_hand, kl_in_reward):
+    result = train(algorithm=by_hand.__name__, samples_per_prompt=3, rollout_size=4, kl_coef=0.3)
+    rows = rollouts(result.log_dir, 2)
+    totals = [row["reward"] - kl_in_reward * sum(row["kl"]) for row in rows]
+    assert max(abs(sum(row["kl"])) for row in rows) > 0.1
+    for at, row in enumerate(rows):
+        expected = by_hand(totals[at // 3 * 3 :][:3], totals[at])
+        assert row["advantages"] == pytest.approx([expected] * len(row["response_ids"]), abs=1e-4)
+        assert row["values"] is None
+    assert (result.critic_dir, result.metrics[0]["value_loss"], result.metrics[0]["lr"]) == (None, None, 1e-3)
+    assert not (result.log_dir / "critic").exists()
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+def test_without_a_critic_it_learns_and_resumes(train, tmp_path, algorithm):
+    flags = {"algorithm": algorithm, "samples_per_prompt": 4, "lr": 1e-2, "max_batch_size": 32, "inner_epochs": 1}
+    train(**flags, log_dir=tmp_path / "run", epochs=2)
+    result = train(**flags, log_dir=tmp_path / "run", epochs=6)
+    assert result.metrics[-1]["reward_mean"] > 1.5 * result.metrics[0]["reward_mean"]
+    assert_identical_runs(result.log_dir, train(**flags, epochs=6).log_dir)
+    with pytest.raises(RotaError, match=f"--algorithm was '{algorithm}' and is now 'ppo'"):
+        train(**flags | {"algorithm": "ppo"}, log_dir=tmp_path / "run", epochs=6)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "rloo"])
+def test_equal_rewards_move_nothing_and_are_warned_of(train, capsys, algorithm):
+    flags = {"algorithm": algorithm, "samples_per_prompt": 3, "reward_fn": lambda p, texts, r: [0.1] * len(texts)}
+    assert torch.equal(flat_adapter(train(**flags).actor_dir), flat_adapter(train(**flags, lr=0).actor_dir))
+    assert "warning: All rewards are equal" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "charged"),
+    [
+        ({"kl_estimator": "k2"}, lambda d: d * d / 2),
+        ({"kl_estimator": "k3"}, lambda d: math.exp(-d) - 1 + d),
+        ({"kl_placement": "loss"}, lambda d: 0),
+    ],
+)
+def test_what_the_reward_is_charged_for_the_kl(train, flags, charged):
+    result = train(epochs=2, kl_coef=0.5, first_round_lr_scale=1, **flags)
+    row, arrays = rollouts(result.log_dir, 2)[0], buffer(result.log_dir, 1)
+    expected = [-0.5 * charged(d) for d in row["kl"][:-1]]
+    assert max(map(abs, row["kl"][:-1])) > 0.05
+    assert arrays["rewards"][0][arrays["action_masks"][0]][:-1].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_in_the_loss_the_kl_and_the_entropy_bonus_pull_their_ways(train):
+    flags = {"epochs": 3, "lr": 3e-3, "first_round_lr_scale": 1, "kl_placement": "loss", "kl_coef": 0}
+    free, held, spread = (train(**flags | more) for more in ({}, {"kl_coef": 5}, {"entropy_coef": 5}))
+    far, near = (statistics.fmean(d * d for row in rollouts(r.log_dir, 3) for d in row["kl"]) for r in (free, held))
+    assert near < far / 2
+    assert spread.metrics[-1]["entropy"] > free.metrics[-1]["entropy"] + 0.1
+
+
+@pytest.mark.parametrize(("target", "factor"), [(1e-6, 1.1), (1e6, 0.9)])
+def test_the_kl_weight_adapts_toward_its_target_through_a_resume(train, tmp_path, target, factor):
+    flags = {"kl_target": target, "kl_coef": 0.1, "log_dir": tmp_path / "run", "first_round_lr_scale": 1, "lr": 3e-2}
+    train(**flags, epochs=3)
+    weights = [line["kl_coef"] for line in train(**flags, epochs=4).metrics]
+    assert weights == pytest.approx([0.1, 0.1, 0.1 * factor, 0.1 * factor**2])
+
+
+def test_the_actor_waits_for_the_critic_and_then_follows_its_schedule(train, tmp_path):
+    flags = {"critic_warmup_rounds": 1, "lr_schedule": "linear", "lr_warmup_rounds": 1, "train_file": questions(3)}
+    train(**flags, log_dir=tmp_path / "run")
+    result = train(**flags, log_dir=tmp_path / "run", epochs=4)
+    assert [line["lr"] for line in result.metrics] == pytest.approx([0, 0.5e-3, 1e-3, 0.5e-3])
+    assert (result.metrics[0]["policy_loss"], result.metrics[0]["value_loss"] > 0) == (None, True)
+    assert abs(result.metrics[1]["kl"]) < 1e-6 < abs(result.metrics[2]["kl"])
+
+
+def test_best_points_at_the_evaluation_that_scored_highest(train, tmp_path):
+    scores = iter([9, 1, 5, 5, 2])
+
+    def reward(prompts, responses, records):
+        return [next(scores)] if "held_out" in records[0] else [len(text) for text in responses]
+
+    flags = {"train_file": questions(3), "rollout_size": 1, "reward_fn": reward, "eval_every": 2, "epochs": 2}
+    result = train(**flags, label_file=[{"instruction": "What", "held_out": 1}], log_dir=tmp_path / "run", keep_last=1)
+    assert [(line["round"], line["results_file"]) for line in result.evaluations] == [
+        (number, f"results-{name}-ungraded.json")
+        for number, name in [(0, "epoch-0"), (2, "round-2"), (3, "epoch-1"), (4, "round-4"), (6, "epoch-2")]
+    ]
+    saved = result.actor_dir.parent
+    assert sorted(path.name for path in saved.glob("[!.]*")) == ["best", "epoch-2", "latest", "round-00003"]
+    assert torch.equal(
+        flat_adapter(saved / "best"), flat_adapter(train(**flags | {"epochs": 1, "eval_every": None}).actor_dir)
+    )
+
+
+def test_an_epoch_may_outlast_the_file_and_a_repeated_prompt_gets_other_samples(train):
+    result = train(train_file=questions(3), prompts_per_epoch=7, rollout_size=6)
+    rows = rollouts(result.log_dir)
+    assert [row["index"] for row in rows] == [0, 0, 1, 1, 2, 2]
+    assert len({tuple(row["response_ids"]) for row in rows}) == 6
+    assert result.metrics[1]["samples"] == 1
+
+
+NEWER_FLAGS = """
+prompts_per_epoch reward_label reward_model_weight reward_fn_weight grader_weight algorithm kl_placement kl_estimator
+kl_target entropy_coef critic_warmup_rounds lr_schedule lr_warmup_rounds
+""".split()  # noqa: SIM905
+
+
+def test_a_run_that_is_older_than_these_flags_resumes_as_their_defaults(train, tmp_path):
+    flags = {"label_file": questions(2, 40), "task": "gsm8k", "rollout_size": 4}
+    log_dir = train(**flags, log_dir=tmp_path / "run").log_dir
+    record = json.loads((file := log_dir / "state" / "run.json").read_text())
+    del record["command"]
+    file.write_text(json.dumps(record))
+    edit_json(file, settings={flag: value for flag, value in record["settings"].items() if flag not in NEWER_FLAGS})
+    lines = read_lines(file := log_dir / "evaluations.jsonl")
+    write_lines(file, [{key: value for key, value in line.items() if key != "round"} for line in lines])
+    with pytest.raises(RotaError, match=r"--entropy_coef was 0\.0"):
+        train(**flags, log_dir=log_dir, epochs=2, entropy_coef=1)
+    assert train(**flags, log_dir=log_dir, epochs=2).evaluations == train(**flags, epochs=2).evaluations
+
+
+def test_a_run_refreshes_its_report_and_feeds_tensorboard_across_a_resume(train, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    flags = {"log_dir": tmp_path / "run", "report_to": "tensorboard"}
+    assert "round 1, epoch 1 of 1" in (train(**flags).log_dir / "report.html").read_text()
+    result = train(**flags, epochs=2)
+    assert "round 2, epoch 2 of 2" in (result.log_dir / "report.html").read_text()
+    events = EventAccumulator(str(result.log_dir / "tensorboard")).Reload()
+    (tag,) = [tag for tag in events.Tags()["scalars"] if tag.endswith("reward_mean")]
+    assert [(e.step, e.value) for e in events.Scalars(tag)] == [
+        (m["round"], pytest.approx(m["reward_mean"])) for m in result.metrics
+    ]
