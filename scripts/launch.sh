@@ -21,8 +21,8 @@ if [ -n "${PRESET:-}" ]; then
     fi
     config+=,$root/config/hardware/$PRESET.toml ranks=${PRESET//*-/} ranks=${ranks%gpu}
 fi
-pick() { # one file of a split, so that a folder with train.jsonl and train.csv is not read twice
-    if [ -f "$data/$1.jsonl" ]; then echo "$data/$1.jsonl"; else compgen -G "$data/$1.*" | sort | sed -n 1p; fi
+pick() { # train.jsonl, or else all of train.*, as in train.csv or the shards train.0.parquet and train.1.parquet
+    if [ -f "$data/$1.jsonl" ]; then echo "$data/$1.jsonl"; else echo "$data/$1.*"; fi
 }
 use_rota "[math,parquet]"
 exec torchrun --nproc_per_node "${RANKS:-$ranks}" --master_addr 127.0.0.1 --master_port "${MASTER_PORT:-29500}" \

@@ -39,5 +39,5 @@ def test_every_task_has_a_launcher(tmp_path, task, preset):
     words = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout.splitlines()
     assert words[words.index("--nproc_per_node") + 1] == ("8" if preset.endswith("8gpu") else "1")
     config = resolve_config(collect_flags(words[words.index("--config") :], by_position=True))
-    assert (config.task, config.train_file, config.lr) == (task, str(tmp_path / "train.csv"), 0.5)
+    assert (config.task, config.train_file, config.lr) == (task, str(tmp_path / "train.*"), 0.5)
     assert config.device == ("cuda" if preset else "auto")

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from rota import RotaError
@@ -28,6 +30,9 @@ def preferences(*records):
         {"question": "Q", "answer": "A"},
         {"prompt": [ASK], "completion": [GOOD]},
         {"messages": [ASK, GOOD]},
+        {"messages": json.dumps([ASK, GOOD])},
+        {"problem": "Q", "solution": "A", "answer": "7"},
+        {"prompt": "Q", "chosen": [ASK, GOOD]},
         {"prompt": "Q", "messages": [ASK, GOOD]},
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
     ],
@@ -42,6 +47,34 @@ def test_each_of_the_assistants_turns_is_learned():
     assert (first.sides, second.sides, second.record.history) == ((["B"],), (["A"],), (ASK, BAD))
 
 
+def test_a_conversation_keeps_its_system_field_its_opening_and_its_weights():
+    (example,) = demonstrations({"system": "S", "messages": [ASK, BAD | {"weight": 0}, ASK, GOOD]})
+    assert (example.record.history, example.sides) == (({"role": "system", "content": "S"}, ASK, BAD), (["A"],))
+    (pair,) = preferences({"prompt": [ASK], "chosen": [BAD, ASK, GOOD], "rejected": [BAD, ASK, BAD]})
+    assert pair.record.history == (ASK, BAD)
+
+
+def test_a_choice_is_learned_as_its_letter():
+    assert demonstrations({"question": "Q", "choices": ["x", "y"], "answer": 1})[0].sides == (["B"],)
+
+
+@pytest.mark.parametrize(
+    ("record", "count", "warning"),
+    [
+        ({"instruction": "Q", "output": "", "answer": "7"}, 1, "nothing under 'output'"),
+        ({"instruction": "Q", "output": "A", "context": "C"}, 2, "'context' is not part of the prompt"),
+        ({"instruction": "Q", "output": '["A", "B"]'}, 2, "looks like a list"),
+        ({"messages": [ASK, BAD, GOOD]}, 2, "follows no user's"),
+        ({"prompt": [ASK, BAD], "completion": "A"}, 2, "ends in the assistant's turn"),
+    ],
+)
+def test_what_is_left_out_or_assumed_is_said(capsys, record, count, warning):
+    assert len(demonstrations({"instruction": "Q", "output": "A", "context": ""}, record)) == count
+    (line,) = capsys.readouterr().out.splitlines()
+    assert warning in line
+    assert "record 2" in line
+
+
 def test_the_response_key_wins():
     assert demonstrations({"prompt": "Q", "output": "B", "best": 7}, key="best")[0].sides == (["7"],)
 
@@ -53,6 +86,8 @@ def test_the_response_key_wins():
         {"prompt": "Q", "chosen": "A", "rejected": "B"},
         {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
         {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"chosen": json.dumps([ASK, GOOD]), "rejected": json.dumps([ASK, BAD])},
+        {"prompt": "Q", "chosen": {"from": "gpt", "value": "A"}, "rejected": {"from": "gpt", "value": "B"}},
         {"prompt": "Q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]},
     ],
 )
@@ -72,7 +107,7 @@ def test_a_prompt_that_is_only_implied_is_what_both_start_with(prompt, endings):
 
 def test_a_record_without_a_rejected_response_is_named_and_left_out(capsys):
     pair = {"instruction": "Q", "chosen": ["A"], "rejected": ["B"]}
-    assert len(preferences(pair, pair | {"rejected": []})) == 1
+    assert len(preferences(pair, pair | {"rejected": []}, pair | {"rejected": ""})) == 1
     assert "record 2" in capsys.readouterr().out
 
 
@@ -87,6 +122,8 @@ def test_a_record_without_a_rejected_response_is_named_and_left_out(capsys):
         (preferences, {"prompt": "Q", "chosen": "A"}, "needs a chosen and a rejected"),
         (preferences, {"chosen": [ASK, GOOD], "rejected": [ASK, GOOD, ASK, BAD]}, "only in their last turn"),
         (preferences, {"chosen": "A", "rejected": "B"}, "has no prompt"),
+        (preferences, {"query": "Q", "chosen": "It is A", "rejected": "It is B"}, "has no prompt.*--prompt_key"),
+        (preferences, {"prompt": "", "chosen": "It is A", "rejected": "It is B"}, "has no prompt"),
     ],
 )
 def test_mistakes_name_their_record(read, record, message):

@@ -85,11 +85,11 @@ def test_the_loss_is_on_the_response_and_its_stop_token_alone(fit, actor_dir, ch
 
 @pytest.mark.parametrize("pooling", ["last", "mean"])
 def test_a_reward_model_learns_the_pairs_is_centred_and_is_read_as_it_was_trained(fit, train, chat_dir, pooling):
-    out = fit("reward", ckpt_dir=chat_dir, label_file=True, epochs=3, reward_pooling=pooling, max_micro_tokens=70)
+    out = fit("reward", ckpt_dir=chat_dir, label_file=True, epochs=2, reward_pooling=pooling, max_micro_tokens=70)
     base = transformers.AutoModelForSequenceClassification.from_pretrained(chat_dir, num_labels=1)
-    theirs = peft.PeftModel.from_pretrained(base, out / "epoch-3").base_model.model
-    tokenizer = transformers.AutoTokenizer.from_pretrained(out / "epoch-3")
-    bias = json.loads((out / "epoch-3" / "rota.json").read_text())["value_bias"]
+    theirs = peft.PeftModel.from_pretrained(base, out / "epoch-2").base_model.model
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out / "epoch-2")
+    bias = json.loads((out / "epoch-2" / "rota.json").read_text())["value_bias"]
 
     def score(turns):
         ids = tokenizer.apply_chat_template(turns).input_ids
@@ -106,7 +106,7 @@ def test_a_reward_model_learns_the_pairs_is_centred_and_is_read_as_it_was_traine
     assert abs(bias) > 0.01
     assert abs((chosen + rejected).mean()) < 1e-4
 
-    row = rollouts(train(actor_ckpt_dir=chat_dir, reward_model_ckpt_dir=out / "epoch-3").log_dir)[0]
+    row = rollouts(train(actor_ckpt_dir=chat_dir, reward_model_ckpt_dir=out / "epoch-2").log_dir)[0]
     assert row["reward"] == pytest.approx(score(chat({"prompt": row["instruction"], **row}, "output")), abs=1e-4)
 
 
@@ -141,6 +141,8 @@ def test_a_run_that_was_stopped_ends_as_an_unbroken_one(fit, monkeypatch, capsys
     assert "2 of 4 rounds are saved" in capsys.readouterr().err
     fit(command, status=2, **flags, lr=1)
     assert "--lr was 0.003 and is now 1.0" in capsys.readouterr().err
+    fit(command, status=2, **flags, max_batch_size=2, allow_changes="max_batch_size")
+    assert "--allow_changes should name some of lr, " in capsys.readouterr().err
     assert_identical_runs(fit(command, **flags), fit(command, "unbroken", **flags))
 
 

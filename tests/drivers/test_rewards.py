@@ -2,6 +2,7 @@
 
 import gc
 import math
+import shutil
 
 import pytest
 import tokenizers
@@ -13,7 +14,7 @@ from rota import RotaError
 from rota.drivers import making
 from rota.model.decoder import Decoder
 from rota.weights.classifier import Classifier
-from tests.support.checkpoints import CHAT_TEMPLATE, TEXTS, hf_tokenizer, llama, questions, save
+from tests.support.checkpoints import CHAT_TEMPLATE, TEXTS, edit_json, hf_tokenizer, llama, questions, save
 from tests.support.hooks import count_digits, failing
 from tests.support.runs import rollouts
 
@@ -87,6 +88,42 @@ def test_a_classifier_with_few_positions_reads_the_end_and_says_so(train, tmp_pa
     assert row["reward"] == pytest.approx(logits.softmax(0)[2].item(), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("xlnet", {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16}),
+        (
+            "roberta",
+            {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 16},
+        ),
+    ],
+)
+def test_a_score_depends_on_no_batch_and_needs_no_stated_length(train, tmp_path, family, shape):
+    """XLNet pools its last position, and RoBERTa has fewer positions than its config says."""
+    config = transformers.AutoConfig.for_model(family, vocab_size=80, initializer_range=0.5, **shape)
+    model = transformers.AutoModelForSequenceClassification.from_config(config)
+    folder = save(tmp_path / family, model, bert(tmp_path / "bert")[2])
+    alone, together = (train(reward_model_ckpt_dir=folder, reward_label=1, max_micro_tokens=n) for n in (1, 999))
+    assert alone.metrics[0]["reward_mean"] == pytest.approx(together.metrics[0]["reward_mean"], abs=1e-5)
+
+
+def test_a_chats_answer_is_set_off_from_its_prompt(train, tmp_path):
+    folder, model, tokenizer = bert(tmp_path / "bert")
+    actor = save(tmp_path / "chat", llama(), hf_tokenizer(CHAT_TEMPLATE))
+    flags = {"actor_ckpt_dir": actor, "train_file": [{"instruction": "What is"}], "samples_per_prompt": 8}
+    for row in rollouts(train(**flags, reward_model_ckpt_dir=folder, reward_label="GOOD").log_dir):
+        logits = model(**tokenizer(f"What is\n\n{row['output']}", return_tensors="pt")).logits[0]
+        assert row["reward"] == pytest.approx(logits.softmax(0)[2].item(), abs=1e-4)
+
+
+def test_a_config_that_counts_no_classes_is_read_by_its_head(train, tmp_path, reward_dir):
+    folder = shutil.copytree(reward_dir, tmp_path / "reward")
+    edit_json(folder / "config.json", id2label=None, label2id=None)
+    assert rollouts(train(reward_model_ckpt_dir=folder).log_dir) == rollouts(
+        train(reward_model_ckpt_dir=reward_dir).log_dir
+    )
+
+
 def test_a_classifier_needs_a_label_and_a_head(train, tmp_path):
     folder = bert(tmp_path / "bert")[0]
     with pytest.raises(RotaError, match=r"several classes.*--reward_label: BAD, PLAIN, GOOD"):
@@ -118,6 +155,15 @@ def test_three_sources_mix_by_weight_and_each_is_logged(train, reward_dir, monke
         assert result.metrics[0][f"reward_{source}"] == pytest.approx(sum(r["reward_parts"][source] for r in rows) / 8)
 
 
+@pytest.mark.parametrize("weight", [0.1, -2])
+def test_a_critic_that_starts_from_the_reward_model_follows_its_weight(train, reward_dir, weight):
+    plain, weighted = (
+        rollouts(train(reward_model_ckpt_dir=reward_dir, reward_model_weight=w).log_dir) for w in (1, weight)
+    )
+    expected = [math.copysign(1, weight) * value for value in plain[0]["values"]]
+    assert weighted[0]["values"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_beside_a_function_the_grader_only_evaluates(train):
     assert rollouts(train(task="gsm8k").log_dir)[0]["reward_parts"].keys() == {"function"}
 
@@ -130,4 +176,6 @@ def test_a_failing_reward_names_its_record_and_loses_no_other_work(train, tmp_pa
     with pytest.raises(RotaError, match=r"to train_file, record 7\."):
         train(**flags, reward_fn=broken)
     monkeypatch.setattr(making.Sampler, "roll_out", None)
+    for phase in "reference_logprobs", "score_with_model":
+        monkeypatch.setattr(making, phase, None)
     assert train(**flags, reward_fn=count_digits).finished

@@ -1,21 +1,34 @@
 """The flags of `rota sft` and `rota reward`. Most are `train`'s, with the same meaning."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, create_model
 
 from rota.config.resolve import resolve
 from rota.config.train import TrainConfig, borrowed, flag
-from rota.config.values import Count, Integer, Lowercase, Natural, NonNegative, PathText, RecordSource, Schedule
+from rota.config.values import (
+    Count,
+    Integer,
+    Lowercase,
+    Natural,
+    NonNegative,
+    PathText,
+    RecordSource,
+    Schedule,
+    some_of,
+)
 
 _FROM_TRAIN = (
     *("epochs", "tokenizer_path", "lora_rank", "lora_alpha", "lora_targets"),
     *("prompt_key", "chat_template", "system_prompt", "prompt_template"),
-    *("eval_every", "report_to", "max_time", "keep_last", "allow_changes"),
+    *("eval_every", "report_to", "max_time", "keep_last"),
     *("tensor_parallel_size", "device", "dtype", "quant_bits", "quant_group_size"),
     *("max_micro_tokens", "recompute", "seed"),
 )
+# Not max_batch_size or save_every, which fix each round's place in the data.
+_CHANGEABLE = ("lr", "lr_schedule", "lr_warmup_steps", "dtype", "label_file")
+_Changes = Annotated[tuple[str, ...], some_of(_CHANGEABLE)]
 _AS_IN_TRAIN = {"ckpt_dir": "actor_ckpt_dir", "config_file": "actor_config_file", "save_dir": "log_dir"}
 
 
@@ -35,11 +48,12 @@ class _OwnFlags(BaseModel):
     )
     lr_warmup_steps: Natural = flag(0, "Steps over which the learning rate first rises.")
     save_every: Count = flag(20, "Steps in a round. Each round is saved and logged.")
+    allow_changes: _Changes | None = flag(None, f"Which of {', '.join(_CHANGEABLE)} may differ from the resumed run's.")
 
 
 class _SftOnly(_OwnFlags):
     response_key: str | None = flag(
-        None, "The field that holds the response. Default: output, completion, response, answer, solution or chosen."
+        None, "The field that holds the response. Default: output, completion, response, solution, answer or chosen."
     )
 
 
@@ -56,6 +70,9 @@ RewardFlags = create_model("RewardFlags", __base__=_RewardOnly, **borrowed(Train
 class FitConfig(TrainConfig):
     """As the settings of a run whose actor is the model, so that both kinds of run share their machinery."""
 
+    changeable: ClassVar[tuple[str, ...]] = _CHANGEABLE
+
+    allow_changes: _Changes | None = None
     lr_warmup_steps: int = 0
     save_every: int = 1
     response_key: str | None = None

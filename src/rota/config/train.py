@@ -1,11 +1,12 @@
 """Every flag of `rota train`, with its type, default and help text."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rota.config.values import (
+    CHANGEABLE,
     Algorithm,
     ChangeableFlags,
     Count,
@@ -52,6 +53,7 @@ class TrainConfig(BaseModel):
     """None stands for a default that depends on the models; `drivers.plan` settles those."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    changeable: ClassVar[tuple[str, ...]] = CHANGEABLE
 
     actor_ckpt_dir: PathText = flag(
         ...,

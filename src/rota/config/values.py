@@ -113,7 +113,7 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _some_of(choices: Sequence[str]) -> PlainValidator:
+def some_of(choices: Sequence[str]) -> PlainValidator:
     def validate(value: Any) -> tuple[str, ...]:
         names = tuple(map(plain_name, value if isinstance(value, list | tuple) else str(value).split(",")))
         if not set(names) <= set(choices):
@@ -143,8 +143,8 @@ Temperature = Annotated[Number, AfterValidator(_temperature)]
 PromptTemplate = Annotated[str, AfterValidator(_prompt_template)]
 Dtype = Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
 Seconds = Annotated[float, PlainValidator(_seconds)]
-ChangeableFlags = Annotated[tuple[str, ...], _some_of(CHANGEABLE)]
-Sinks = Annotated[tuple[str, ...], _some_of(_SINKS)]
+ChangeableFlags = Annotated[tuple[str, ...], some_of(CHANGEABLE)]
+Sinks = Annotated[tuple[str, ...], some_of(_SINKS)]
 Task = Annotated[
     Literal["gsm8k", "svamp", "asdiv", "math", "mmlu", "arc", "csqa", "bbh", "agieval", "exact"], Lowercase
 ]

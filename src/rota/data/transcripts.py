@@ -29,11 +29,16 @@ def verifier_transcript(form: PromptFormat, response: Response) -> Transcript:
     return _transcript([*prompt, *form.tokenizer.encode_bare(response.text), *closing], len(prompt))
 
 
-def classifier_transcript(form: PromptFormat, actors: Tokenizer, pad_id: int | None, response: Response) -> Transcript:
-    """Hugging Face's form: the whole conversation in the model's template, or else the text and EOS."""
+def classifier_transcript(
+    form: PromptFormat, actors: Tokenizer, pad_id: int | None, response: Response, seam: str = ""
+) -> Transcript:
+    """Hugging Face's form: the whole conversation in the model's template, or else the text and EOS.
+
+    Without a template, `seam` goes between the prompt and the response.
+    """
     tokenizer, record = form.tokenizer, response.prompt.record
     if form.chat_template is None:
-        ids = tokenizer.encode(form.plain(record.instruction, record.history) + _continuation(actors, response))
+        ids = tokenizer.encode(form.plain(record.instruction, record.history) + seam + _continuation(actors, response))
         if tokenizer.eos_id is not None and ids[-1] != tokenizer.eos_id:
             ids.append(tokenizer.eos_id)
     else:

@@ -129,7 +129,7 @@ class Books:
             self._folder.keep_last_epochs(plan.config.keep_last)
         if start.is_new:
             self._folder.forget_false_start()
-        self.state.forget_phases(self.progress.rounds + 1, start.keeps)
+        self.state.forget_phases(self.progress.rounds + 1, start.kept)
         start.record.write(self.state.folder)
         self._folder.write_settings(plan.settings() | budgets)
         return self._folder.mend(self.progress.metrics, plan.rounds_per_epoch)

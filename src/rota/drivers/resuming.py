@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rota.config.train import TrainConfig
-from rota.config.values import CHANGEABLE
 from rota.drivers.digests import digest, model_parts, record_parts, tokenizer_parts
 from rota.drivers.plan import Plan
 from rota.errors import RotaError
@@ -49,11 +48,7 @@ class Start:
     progress: Progress
     changes: dict[str, str]  # those that were allowed
     is_new: bool
-    has_samples: bool = False  # of the unfinished round. Its other phases are of no use without them
-
-    def keeps(self, phase: str) -> bool:
-        """Of the unfinished round's phases, only the samples outlast a change."""
-        return self.has_samples and (phase == "sample" or not self.changes)
+    kept: tuple[str, ...] = ()  # of the unfinished round's phases
 
 
 def describe(plan: Plan) -> RunRecord:
@@ -125,7 +120,7 @@ def find_start(plan: Resumable, record: RunRecord) -> Start:
     if "lr" in allowed and config.critic_lr is None:  # it follows
         allowed.add("critic_lr")
     if refused := [flag for flag in changes if flag not in allowed]:
-        override = f", or add --allow_changes {','.join(changes)}" if set(refused) <= set(CHANGEABLE) else ""
+        override = f", or add --allow_changes {','.join(changes)}" if set(refused) <= set(config.changeable) else ""
         raise RotaError(
             f"{log_dir} holds a run with other settings: {'; '.join(changes[flag] for flag in refused)}. "
             f"Put that back to resume it, or choose another --{folder_flag}{override}."
@@ -135,8 +130,15 @@ def find_start(plan: Resumable, record: RunRecord) -> Start:
             f"--epochs is {config.epochs}, but the run in {log_dir} has reached epoch "
             f"{progress.metrics[-1]['epoch']}. Raise it, or choose another --{folder_flag}."
         )
-    has_samples = "sample" in state.phases(progress.rounds + 1)
-    return Start(record, progress, changes, is_new=False, has_samples=has_samples)
+    return Start(record, progress, changes, False, _still_valid(state.phases(progress.rounds + 1), changes, config))
+
+
+def _still_valid(phases: list[str], changes: Mapping[str, str], config: TrainConfig) -> tuple[str, ...]:
+    """No phase is of use without the samples. Only they outlast a change, unless that is of the reward function."""
+    valid = {"sample"} if changes else set(phases)
+    if changes.keys() == {"reward_fn"}:
+        valid |= {"reference", "score"} if config.reward_model_ckpt_dir else {"reference"}  # a model scores first
+    return tuple(phase for phase in phases if phase in valid and "sample" in phases)
 
 
 def describe_start(start: Start, plan: Resumable) -> str:
@@ -145,6 +147,5 @@ def describe_start(start: Start, plan: Resumable) -> str:
         return f"start   the run has finished its {rounds} round(s); a higher --epochs extends it"
     if not state.has_work():
         return "start   a new run"
-    kept = [phase for phase in state.phases(rounds + 1) if start.keeps(phase)]
-    phases = f", of which these are kept: {', '.join(kept)}" if kept else ""
+    phases = f", of which these are kept: {', '.join(start.kept)}" if start.kept else ""
     return "; ".join([f"start   resuming at round {rounds + 1}{phases}", *start.changes.values()])

@@ -8,7 +8,7 @@ from functools import partial
 from rota.config.text import read_json_object
 from rota.config.train import TrainConfig
 from rota.config.values import Pooling
-from rota.data.prompts import Prompt, PromptFormat, Response
+from rota.data.prompts import Prompt, PromptFormat, Response, choose_format
 from rota.data.records import Record
 from rota.data.tokenizers import Tokenizer, has_tokenizer, load_tokenizer
 from rota.data.transcripts import Transcript, classifier_transcript, token_transcript, verifier_transcript
@@ -92,10 +92,11 @@ def _foreign(config: TrainConfig, classifier: Classifier, actors: Tokenizer) -> 
         raise RotaError(f"--{_FLAG} {name} has no tokenizer. Save it beside the weights.")
     tokenizer = load_tokenizer(folder, actors.today)
     form = PromptFormat(tokenizer, tokenizer.chat_template, config.system_prompt, config.prompt_template)
-    transcribe = _tried(partial(classifier_transcript, form, actors, None), form, actors)
+    seam = "\n\n" if choose_format(config, actors).chat_template else ""  # a chat's answer continues no sentence
+    transcribe = _tried(partial(classifier_transcript, form, actors, None, seam=seam), form, actors)
     settings = read_json_object(file) if (file := folder / "tokenizer_config.json").is_file() else {}
     limits = settings.get("model_max_length"), *map(classifier.config.values.get, _POSITIONS)
-    limit = int(min(filter(None, limits), default=sys.maxsize))
+    limit = int(min((limit for limit in limits if limit and limit > 0), default=sys.maxsize))
     return ForeignRewardModel(classifier, ClassifierReading(transcribe, classifier.rewards, limit), tokenizer)
 
 

@@ -8,7 +8,7 @@ import torch
 from rota.config.train import TrainConfig
 from rota.drivers.plan import Plan
 from rota.drivers.targets import lora_targets
-from rota.model.adapter import Adapter, AdapterWeights, fresh_loras
+from rota.model.adapter import Adapter, AdapterWeights, HeadWeights, fresh_loras
 from rota.model.layout import OUTPUT
 from rota.model.quantised import Quantisation
 from rota.parallel.device import DTYPES
@@ -41,7 +41,7 @@ def build_troupe(plan: Plan, mesh: Mesh) -> Troupe:
     return Troupe(
         actor=roles.learner("actor", cast.actor, cast.actor.adapter.as_policy(), Purpose.ACTOR_ADAPTER),
         reference=roles.frozen("reference", reference, reference.adapter.as_policy()),
-        critic=roles.learner("critic", critic, as_scorer(critic), Purpose.CRITIC_ADAPTER) if critic else None,
+        critic=roles.learner("critic", critic, _as_critic(plan, critic), Purpose.CRITIC_ADAPTER) if critic else None,
         reward_model=roles.frozen("reward model", scorer, as_scorer(scorer)) if scorer else None,
         classifier=Guest(cast.classifier.classifier, DTYPES[plan.dtype]) if cast.classifier else None,
     )
@@ -49,6 +49,15 @@ def build_troupe(plan: Plan, mesh: Mesh) -> Troupe:
 
 def as_scorer(checkpoint: Checkpoint) -> AdapterWeights:
     return checkpoint.adapter.as_scorer(checkpoint.base.spec.embedding_width)
+
+
+def _as_critic(plan: Plan, critic: Checkpoint) -> AdapterWeights:
+    """One that starts from the reward model predicts that model's share of the reward."""
+    config, weights = plan.config, as_scorer(critic)
+    if weights.head and config.critic_ckpt_dir in (None, config.reward_model_ckpt_dir):
+        share = config.reward_model_weight
+        return replace(weights, head=HeadWeights(weights.head.weight * share, weights.head.bias * share))
+    return weights
 
 
 class RoleBuilder:

@@ -6,7 +6,7 @@ state/round-00008.unfinished/{sample,...}     the finished phases of the next
 
 import io
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -88,9 +88,9 @@ class SavedState:
         durable.write_sealed(unfinished / "progress", partial(write_content, progress))
         durable.rename(unfinished, self.round_dir(progress.rounds))
 
-    def forget_phases(self, number: int, keep: Callable[[str], bool]) -> None:
+    def forget_phases(self, number: int, kept: Collection[str]) -> None:
         for phase in self.phases(number):
-            if not keep(phase):
+            if phase not in kept:
                 durable.remove(self.unfinished_dir(number) / phase)
 
     def prune(self) -> None:

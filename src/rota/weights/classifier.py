@@ -68,9 +68,10 @@ def open_classifier(location: Location, label: str | None) -> Classifier | None:
     kinds, labels = config.values.get("architectures") or [], _labels(config.values)
     if not any(str(kind).endswith("ForSequenceClassification") for kind in kinds):
         return None
-    if len(labels) == 1 and _is_ours(config):
-        return None
     files = [TensorFile(path) for path in weight_files(location.folder)]
+    heads = (stored.shape[0] for file in files for key, stored in file.tensors().items() if key == "score.weight")
+    if _is_ours(config) and next(heads, 1) == 1:
+        return None
     return Classifier(location, config, files, _choose(label, labels, location.name))
 
 

@@ -69,7 +69,7 @@ def run_detached(
         dtypes = crew.ask([crew.call(name, "settle", config.dtype) for name in (*crew.makers, *crew.trainers)])
         plan = replace(plan, device=torch.device(crew.device_type), dtype="fp16" if "fp16" in dtypes else dtypes[0])
         ledger = (Ledger if saves else _Scratchpad)(plan, Mesh(), watcher)
-        ledger.start = replace(ledger.start, has_samples=False)  # whatever was in the buffer is made again
+        ledger.start = replace(ledger.start, kept=())  # whatever was in the buffer is made again
         console.say("\n".join([describe_run(plan), _describe_workers(config)]))
         crew.introduce_trainers()
 
