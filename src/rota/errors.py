@@ -1,4 +1,4 @@
-"""The one error that Rota raises on purpose."""
+"""The error that Rota raises on purpose."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,10 @@ from collections.abc import Iterable, Sequence
 
 class RotaError(Exception):
     """A problem that the user can mend. The message names the cause and the cure."""
+
+
+class NoRoom(RotaError):
+    """The device's memory does not suffice."""
 
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:

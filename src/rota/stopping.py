@@ -97,7 +97,7 @@ class StopWatcher:
             if self.cause is None:
                 continue
             waited = time.monotonic() - self._asked_at
-            if waited > _SECONDS_TO_FINISH_A_PHASE and can_interrupt and not self._is_overdue:
+            if waited > _SECONDS_TO_FINISH_A_PHASE and can_interrupt and not (self._is_overdue or self._has_raised):
                 self._is_overdue = True
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
             if waited > _SECONDS_TO_EXIT and self._owns_process:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def failing(prompts, responses, records):
 
 
 class Diary(TrainerCallback, MakerCallback):
-    """Notes each call in <name>.calls, and its process and environment in <name>.json."""
+    """Notes each call in <name>.calls, and its environment in <name>.json."""
 
     def __init__(self, folder, name):
         self.stem = Path(folder) / name
@@ -28,7 +29,8 @@ class Diary(TrainerCallback, MakerCallback):
             return super().__getattribute__(hook)
 
         def note(*_):
-            self.stem.with_suffix(".json").write_text(json.dumps({"pid": os.getpid(), "env": dict(os.environ)}))
+            public = sys.modules["ray"].get_runtime_context().get_runtime_env_string()
+            self.stem.with_suffix(".json").write_text(json.dumps({"env": dict(os.environ), "runtime_env": public}))
             with self.stem.with_suffix(".calls").open("a") as file:
                 file.write(f"{hook.removeprefix('on_')} ")
 

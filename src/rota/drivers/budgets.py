@@ -8,7 +8,7 @@ import torch
 
 from rota.config.train import TrainConfig
 from rota.drivers.plan import Plan
-from rota.errors import RotaError
+from rota.errors import NoRoom
 from rota.model.attention import Kernel, PlainKernel, kernel_fault
 from rota.model.flash import FlashKernel
 from rota.model.memory import Footprint, footprint, workspace
@@ -48,6 +48,10 @@ class Workload:
     def checkpoints(self) -> list[Checkpoint]:
         return [*self.trained, *self.frozen]
 
+    @property
+    def share_of_gpu(self) -> float:
+        return 1.0
+
     def footprints(self, tensor_size: int) -> list[Footprint]:
         config = self.config
         quantisation = Quantisation.of(config.quant_bits, config.quant_group_size)
@@ -81,7 +85,8 @@ def make_context(load: Workload, mesh: Mesh) -> Context:
     sizes = load.config.max_buffer_size, load.longest_sequence
     if mesh.device.type == "cpu":
         return Context(mesh, load.budgets(mesh.tensor.size, None), *sizes, _choose_kernel(load, mesh), warn=warn)
-    budgets = load.budgets(mesh.tensor.size, min(mesh.gather(torch.cuda.mem_get_info(mesh.device)[0])))
+    free, total = torch.cuda.mem_get_info(mesh.device)
+    budgets = load.budgets(mesh.tensor.size, min(mesh.gather(min(free, int(total * load.share_of_gpu)))))
     # A graph that holds collectives needs more care than it has had.
     cuda_graphs = load.config.cuda_graphs and mesh.tensor.size == 1
     return Context(mesh, budgets, *sizes, _choose_kernel(load, mesh), cuda_graphs, warn)
@@ -99,7 +104,7 @@ def fit_budgets(config: TrainConfig, roles: Sequence[Footprint], free: int, long
     spare = [_USABLE * (free - role.weights - role.training_state - workspace("cuda")) for role in roles]
     if min(spare) <= 0:
         needed = max(role.weights + role.training_state + workspace("cuda") for role in roles)
-        raise RotaError(
+        raise NoRoom(
             f"A model and its optimizer need {needed / 2**30:.1f} GB, but the GPU has {free / 2**30:.1f} GB free. "
             "Split the model over more GPUs with --tensor_parallel_size, or use a smaller one."
         )

@@ -56,12 +56,14 @@ class Coach:
         """It also sets the learning rates. `history` holds the earlier rounds' metrics."""
         config, troupe = self._plan.config, self._troupe
         trains_actor, kl_coef = self._set_learning_rates(number), config.kl_coef
+        waits = config.critic_warmup_rounds
         if config.kl_target:
-            # The KL is 0 until the actor has trained, which is no reason to lower the weight.
-            kls = [line["kl"] for line in history[config.critic_warmup_rounds + 1 :]]
+            # The KL of an untrained version's samples is 0, which is no reason to lower the weight.
+            kls = [line["kl"] for line in history if line["round"] - 1 - line.get("staleness_max", 0) > waits]
             kl_coef = adapted_kl_coef(kl_coef, config.kl_target, kls)
         # Until the actor moves its KL is only rounding, which whitening would turn into a signal if there is no other.
-        charged = kl_coef if troupe.actor.optimizer.has_moved or self._plan.cast.reference else 0.0
+        has_moved = troupe.actor.optimizer.has_moved and (config.kl_in_loss or any(r.version for r in rollouts))
+        charged = kl_coef if has_moved or self._plan.cast.reference else 0.0
         estimator = config.kl_estimator or ("k3" if config.kl_in_loss else "k1")
         experiences = self._experiences(rollouts, 0.0 if config.kl_in_loss else charged, estimator)
         minibatches = cut_minibatches(experiences, config.max_batch_size, config.inner_epochs, config.seed, number)

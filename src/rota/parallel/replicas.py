@@ -53,7 +53,4 @@ class Replica:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=HOST_TIMEOUT)
         hosts = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
-        dist.barrier(hosts)
-        if meeting.port is None and device.type == "cpu":  # NCCL comes back to it at the first collective
-            Path(meeting.place).unlink(missing_ok=True)
         return Mesh(device, data=Group(rank, size, dist.group.WORLD), hosts=Group(rank, size, hosts))

@@ -80,6 +80,7 @@ def test_one_maker_and_one_trainer_without_staleness_are_the_sequential_loop(fla
 
     env = json.loads((tmp_path / "maker.json").read_text())["env"]
     assert [name for name, value in env.items() if value == "swordfish"] == ["JUDGE_PASSPHRASE"]
+    assert "swordfish" not in json.loads((tmp_path / "maker.json").read_text())["runtime_env"]
     assert env["HOME"] == str(Path.home())
 
     assert result.performance["samples"] == 14
@@ -249,6 +250,11 @@ def test_every_socket_of_ray_and_its_workers_is_on_loopback(crew):
     addresses = network_addresses(descendants(os.getpid()))
     assert len(addresses) > 10
     assert [address for address in addresses if not address.is_loopback] == []
+
+
+def test_no_other_user_can_read_the_token():
+    token = Path(os.environ["RAY_AUTH_TOKEN_PATH"])
+    assert [path.stat().st_mode & 0o777 for path in (token, token.parent)] == [0o600, 0o700]
 
 
 def test_a_workers_error_reaches_the_user_as_it_is(crew, flags):

@@ -28,6 +28,7 @@ _PASSED_ON = (
 _SECRET = ("*TOKEN*", "*SECRET*", "*PASSWORD*", "*KEY*", "*CREDENTIAL*", "RAY_ADDRESS")
 # Without these, Ray finds its address through a socket toward a public host, and reports its use.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_AT_FULL_PRIORITY = {"RAY_worker_niceness": "0"}  # by default any other program would starve the workers
 _TOKEN = secrets.token_hex(32)
 
 _local_homes: list[str] = []  # the user's own, while a local instance runs under another
@@ -43,13 +44,13 @@ def worker_home() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def connected(address: str | None) -> Iterator[None]:
-    """A connection that the caller has made is used, and left open."""
+def connected(address: str | None) -> Iterator[bool]:
+    """Yields whether all of Ray ends with the block. A connection that the caller has made is used, and left open."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
+        yield False
     else:
         with _joined(address) if address else local_instance():
-            yield
+            yield not address
 
 
 @contextlib.contextmanager
@@ -60,7 +61,7 @@ def local_instance() -> Iterator[None]:
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
         _local_homes.append(str(Path.home()))
         undo.callback(_local_homes.pop)
-        own = _LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": _token_file(home)}
+        own = _LOOPBACK_ONLY | _AT_FULL_PRIORITY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": _token_file(home)}
         undo.enter_context(_environment({**os.environ, **own}))
         import ray
         from ray._private import ray_constants
@@ -68,8 +69,9 @@ def local_instance() -> Iterator[None]:
         undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
         ray_constants.ENABLE_RAY_CLUSTER = False  # if the caller imported Ray before
         undo.callback(ray.shutdown)
+        files = str(home / "r")  # Ray opens this folder to everyone, so it lies in one that is not
         with _environment(_without_secrets(os.environ) | own | {"HOME": str(home)}):
-            _init(address="local", include_dashboard=False, num_gpus=torch.cuda.device_count(), _temp_dir=str(home))
+            _init(address="local", include_dashboard=False, num_gpus=torch.cuda.device_count(), _temp_dir=files)
         yield
 
 
@@ -138,6 +140,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 def _token_file(home: Path) -> str:
     """Other users of the machine can reach its loopback ports too. Ray reads one token in a process's life."""
+    (home / "token").touch(0o600)
     (home / "token").write_text(_TOKEN)
     return str(home / "token")
 

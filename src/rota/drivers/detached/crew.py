@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -18,7 +20,8 @@ from rota.config.detached import DetachedConfig
 from rota.drivers.detached.cluster import worker_home
 from rota.drivers.detached.maker import MakerWorker
 from rota.drivers.detached.trainer import TrainerWorker
-from rota.errors import RotaError
+from rota.errors import NoRoom, RotaError
+from rota.parallel.replicas import Meeting
 
 _SECONDS_FOR_RESOURCES = 20  # another job's may be on their way back
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -35,8 +38,13 @@ class WorkerDied(RotaError):
 class Call:
     worker: str
     answer: Any  # Ray's reference to it
-    deadline: float
+    started: float
+    patience: float  # in seconds
     push: Any = None  # a trainer's second answer, which only makers fetch
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self.started + self.patience
 
 
 class Crew:
@@ -44,6 +52,7 @@ class Crew:
         self.trainers = [f"trainer{number}" for number in range(config.num_trainers)]
         self.makers = [f"maker{number}" for number in range(config.num_makers)]
         self.device_type = device_type
+        self.meeting: Meeting | None = None
         self._config, self._cores, self._group = config, cores, group
         self._actors: dict[str, Any] = {}
 
@@ -51,13 +60,14 @@ class Crew:
         """In the place of any worker of that name."""
         config, is_replacement = self._config, name in self._actors
         self.dismiss(name)
+        # Not in the runtime_env, which Ray puts on the worker's command line.
         variables = {variable: os.environ[variable] for variable in config.worker_env or ()}
         role = ray.remote(MakerWorker if name in self.makers else TrainerWorker).options(
             name=name,
             namespace=os.environ.get("RAY_NAMESPACE"),
             num_cpus=self._cores,
             num_gpus=config.gpus_per_worker if self.device_type == "cuda" else 0,
-            runtime_env={"env_vars": {"TQDM_DISABLE": "1", **worker_home(), **variables}},
+            runtime_env={"env_vars": {"TQDM_DISABLE": "1", **worker_home()}},
             scheduling_strategy=PlacementGroupSchedulingStrategy(
                 self._group, [*self.trainers, *self.makers].index(name)
             ),
@@ -65,7 +75,7 @@ class Crew:
         patience = time.monotonic() + (_SECONDS_FOR_RESOURCES if is_replacement else 2)
         while name not in self._actors:
             try:
-                self._actors[name] = role.remote(self.device_type, max(int(self._cores), 1))
+                self._actors[name] = role.remote(self.device_type, max(int(self._cores), 1), variables)
             except ValueError:  # its name is free only a moment after a death
                 if time.monotonic() > patience:
                     raise RotaError(
@@ -77,31 +87,34 @@ class Crew:
         if actor := self._actors.pop(name, None):
             ray.kill(actor)
 
-    def call(self, name: str, method: str, *arguments: Any, pushes: bool = False) -> Call:
+    def call(
+        self, name: str, method: str, *arguments: Any, pushes: bool = False, patience: float | None = None
+    ) -> Call:
         answers = getattr(self._actors[name], method).options(num_returns=1 + pushes).remote(*arguments)
         answer, push = answers if pushes else (answers, None)
-        return Call(name, answer, time.monotonic() + self._config.worker_timeout, push)
+        return Call(name, answer, time.monotonic(), patience or self._config.worker_timeout, push)
 
     def answered(self, calls: Sequence[Call]) -> list[Call]:
         """Those that `result` will not wait for. It returns within a moment, so that the run can be stopped."""
         ready, _ = ray.wait([call.answer for call in calls], timeout=_SECONDS_BETWEEN_LOOKS)
-        return [call for call in calls if call.answer in ready or time.monotonic() > call.deadline]
+        return [call for call in calls if call.answer in ready or call.is_overdue]
 
     def result(self, call: Call) -> Any:
-        if not ray.wait([call.answer], timeout=0)[0] and time.monotonic() > call.deadline:
-            raise WorkerDied(call.worker, f"gave no answer within --worker_timeout ({self._config.worker_timeout:g} s)")
+        if not ray.wait([call.answer], timeout=0)[0] and call.is_overdue:
+            limit = "--worker_timeout, " * (call.patience == self._config.worker_timeout)
+            raise WorkerDied(call.worker, f"gave no answer within {limit}{call.patience:g} s")
         try:
             return ray.get(call.answer)
         except RayTaskError as error:
+            if isinstance(error.cause, NoRoom | torch.OutOfMemoryError):
+                raise RotaError(
+                    f"{call.worker}: {error.cause!s:.400} Detached workers are not tensor parallel: --quant_bits "
+                    "shrinks a maker's models, and --trainer_strategy fsdp splits the trainers'."
+                ) from None
             if isinstance(error.cause, RotaError):
                 raise error.cause from None
             if call.worker in self.trainers:  # to the others, a dead replica is a broken connection
                 self._check_pulses()
-            if type(error.cause).__name__ == "OutOfMemoryError":
-                raise RotaError(
-                    f"{call.worker} has no room for its models. A maker holds all of them, which --quant_bits shrinks; "
-                    "trainers can split theirs with --trainer_strategy fsdp."
-                ) from None
             raise
         except RayError as error:
             raise _death(call.worker, error) from None
@@ -120,8 +133,8 @@ class Crew:
         lead, size = machines[0], len(self.trainers)
         is_spread = any(machines[rank] != lead for rank in range(size))
         address = next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == lead)
-        (meeting,) = self.ask([self.call(self.trainers[0], "convene", size, address if is_spread else None)])
-        self.ask([self.call(name, "join", meeting, rank, size) for rank, name in enumerate(self.trainers)])
+        (self.meeting,) = self.ask([self.call(self.trainers[0], "convene", size, address if is_spread else None)])
+        self.ask([self.call(name, "join", self.meeting, rank, size) for rank, name in enumerate(self.trainers)])
 
     @staticmethod
     def share(content: Any) -> Any:
@@ -145,7 +158,8 @@ class Crew:
 
 
 @contextlib.contextmanager
-def hired(config: DetachedConfig) -> Iterator[Crew]:
+def hired(config: DetachedConfig, *, ends_with_ray: bool = False) -> Iterator[Crew]:
+    """Workers that end with Ray are not dismissed: that would wait for a Ray that a signal has ended already."""
     workers, machines = config.num_makers + config.num_trainers, [n["Resources"] for n in ray.nodes() if n["Alive"]]
     has_gpus = any(machine.get("GPU") for machine in machines)
     device_type = "cuda" if config.device == "cuda" or (config.device == "auto" and has_gpus) else "cpu"
@@ -164,9 +178,12 @@ def hired(config: DetachedConfig) -> Iterator[Crew]:
             crew.hire(name)
         yield crew
     finally:
-        for name in *crew.trainers, *crew.makers:
-            crew.dismiss(name)
-        remove_placement_group(group)
+        if not ends_with_ray:
+            for name in *crew.trainers, *crew.makers:
+                crew.dismiss(name)
+            remove_placement_group(group)
+        if crew.meeting and crew.meeting.port is None:
+            Path(crew.meeting.place).unlink(missing_ok=True)
 
 
 def _room(machine: dict[str, float], bundle: dict[str, float]) -> int:

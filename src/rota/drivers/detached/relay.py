@@ -21,6 +21,7 @@ from rota.report import console
 from rota.stopping import StopWatcher
 
 _MOST_DEATHS_IN_A_ROW = 3
+_SECONDS_TO_COME_BACK = 300  # if its machine is gone, Ray would wait for another for ever
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class _Task:
     call: Call
     on_answer: Callable[[Any], object]
     on_death: Callable[[], object] = lambda: None
+    is_comeback: bool = False
 
 
 class Relay:
@@ -43,6 +45,7 @@ class Relay:
         rounds = plan.rounds_after(ledger.progress.rounds)
         self._buffer: Buffer[Made] = Buffer(rounds, batch_size, config.max_buffered_batches, config.max_staleness)
         self._tasks: dict[str, _Task] = {}  # by the worker that is busy with it
+        self._makers = list(crew.makers)  # those that are left
         self._deaths: Counter[str] = Counter()
         self._push: Any = None  # of the newest committed round
         self._learned: tuple[Learned, Any] | None = None  # a round that awaits its commit, and its push
@@ -52,6 +55,13 @@ class Relay:
     def run(self, trainers: Briefing, saving: Saving | None) -> None:
         self._prepare(trainers, saving)
         started = time.perf_counter()
+        try:
+            self._relay()
+        finally:
+            self.performance.seconds = time.perf_counter() - started
+        self._finish()
+
+    def _relay(self) -> None:
         while self._version < self._total_rounds or self._ledger.awaits_evaluation:
             if not self._watcher.cause:
                 self._start_training()
@@ -62,8 +72,6 @@ class Relay:
             # An evaluation needs its round's weights, and a crash before it ends must find that round the newest.
             if self._learned and not self._is_training and not self._ledger.awaits_evaluation:
                 self._commit(*self._learned)
-        self.performance.seconds = time.perf_counter() - started
-        self._finish()
 
     @property
     def _version(self) -> int:
@@ -90,7 +98,7 @@ class Relay:
 
     def _start_making(self) -> None:
         crew, weights = self._crew, (self._version, self._crew.fetcher(self._push))
-        for name in (name for name in crew.makers if name not in self._tasks):
+        for name in (name for name in self._makers if name not in self._tasks):
             if self._ledger.awaits_evaluation and self._evaluator is None:
                 self._evaluator = name
                 self._tasks[name] = _Task(crew.call(name, "evaluate", *weights), self._evaluated)
@@ -115,7 +123,8 @@ class Relay:
             try:
                 answer = self._crew.result(call)
             except WorkerDied as death:
-                self._replace(death)
+                self._ledger.stop_if_asked()  # a scheduler signals the workers too
+                (self._do_without if task.is_comeback else self._replace)(death)
                 task.on_death()
             else:
                 task.on_answer(answer)
@@ -129,7 +138,15 @@ class Relay:
         console.warn(f"{death} It starts again with the current weights, and what it was making is made again.")
         self._evaluator = None if self._evaluator == death.name else self._evaluator
         self._crew.hire(death.name)
-        self._brief(death.name)
+        call = self._crew.call(death.name, "settle", self._config.dtype, patience=_SECONDS_TO_COME_BACK)
+        self._tasks[death.name] = _Task(call, lambda _: self._brief(death.name), is_comeback=True)
+
+    def _do_without(self, death: WorkerDied) -> None:
+        self._crew.dismiss(death.name)
+        self._makers.remove(death.name)
+        if not self._makers:
+            raise RotaError(f"{death} No maker is left. {self._watcher.advice}")
+        console.warn(f"{death} The run goes on without it.")
 
     def _made(self, maker: str, order: Order, made: Made) -> None:
         self._log(f"{maker} sent batch {order.index + 1} of round {order.round}")
@@ -154,7 +171,9 @@ class Relay:
         self.performance.add_round(learned.effort, len(learned.played.experiences))
 
     def _finish(self) -> None:
-        for name in *self._crew.makers, *self._crew.trainers:
+        for name in *self._makers, *self._crew.trainers:
+            if name in self._tasks:  # a replacement that came too late to be of use
+                continue
             try:
                 self._crew.ask([self._crew.call(name, "finish")])
             except WorkerDied as death:

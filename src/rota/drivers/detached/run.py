@@ -16,7 +16,7 @@ from rota.config.detached import DetachedConfig
 from rota.drivers.books import holding_folders
 from rota.drivers.detached import benchmark
 from rota.drivers.detached.cluster import connected, require_ray
-from rota.drivers.detached.summary import describe_performance
+from rota.drivers.detached.summary import Performance, describe_performance
 from rota.drivers.detached.worker import Briefing
 from rota.drivers.endings import ending_well
 from rota.drivers.ledger import Ledger, TrainResult, result_of
@@ -52,7 +52,7 @@ def run_detached(
     maker_callbacks: Sequence[MakerCallback] = (),
 ) -> DetachedResult:
     _check(job, trainer_callbacks, maker_callbacks)
-    config, ledger, performance = job.config, None, {}
+    config, ledger, relay = job.config, None, None
     saves = job.has_log_dir or not job.is_benchmark
     with ending_well(watcher), contextlib.ExitStack() as undo:
         config = _with_inputs(job, undo)
@@ -60,12 +60,12 @@ def run_detached(
         plan = replace(make_plan(config.model_copy(update={"device": "cpu"})), config=config)
         _check_gptq_bits(job, plan)
         undo.enter_context(holding_folders(plan, Mesh()))
-        undo.enter_context(connected(config.ray_address))
+        ends_with_ray = undo.enter_context(connected(config.ray_address))
         from rota.drivers.detached.crew import hired  # which imports Ray, so only now
         from rota.drivers.detached.relay import Relay
         from rota.drivers.detached.trainer import Saving
 
-        crew = undo.enter_context(hired(config))
+        crew = undo.enter_context(hired(config, ends_with_ray=ends_with_ray))
         dtypes = crew.ask([crew.call(name, "settle", config.dtype) for name in (*crew.makers, *crew.trainers)])
         plan = replace(plan, device=torch.device(crew.device_type), dtype="fp16" if "fp16" in dtypes else dtypes[0])
         ledger = (Ledger if saves else _Scratchpad)(plan, Mesh(), watcher)
@@ -75,19 +75,27 @@ def run_detached(
 
         briefing = Briefing(replace(plan, reward_function=None), Path.cwd())
         relay = Relay(config, crew, ledger, replace(briefing, callbacks=maker_callbacks), watcher)
+        undo.callback(_summarise, relay.performance, plan, job)  # also of a run that is stopped
         with ledger.opened({}), ledger.excusing_the_reward():
             saving = Saving(ledger.state, ledger.provenance) if saves else None
             relay.run(replace(briefing, callbacks=trainer_callbacks), saving)
-        if performance := relay.performance.figures():
-            durable.write_json(plan.paths.log_dir / "performance.json", performance)
-            console.say("\n".join([describe_performance(performance), *[benchmark.NOTICE] * job.is_benchmark]))
-        return DetachedResult(**vars(ledger.result(finished=True)), performance=performance)
-    return DetachedResult(**vars(ledger.result(finished=False) if ledger else result_of(RunPaths.of(config), None)))
+        return DetachedResult(**vars(ledger.result(finished=True)), performance=relay.performance.figures())
+    result = ledger.result(finished=False) if ledger else result_of(RunPaths.of(config), None)
+    return DetachedResult(**vars(result), performance=relay.performance.figures() if relay else {})
+
+
+def _summarise(performance: Performance, plan: Plan, job: DetachedJob) -> None:
+    if figures := performance.figures():
+        console.say("\n".join([describe_performance(figures), *[benchmark.NOTICE] * job.is_benchmark]))
+        with contextlib.suppress(RotaError):  # a full disk may be what has ended the run
+            durable.write_json(plan.paths.log_dir / "performance.json", figures)
 
 
 def _check(job: DetachedJob, trainer_callbacks: Sequence[object], maker_callbacks: Sequence[object]) -> None:
     config = job.config
     require_ray()
+    if config.trainer_strategy.startswith("fsdp") and torch.__version__ < "2.7":
+        raise RotaError(f"FSDP needs PyTorch 2.7, and this is {torch.__version__}. Upgrade, or use zero2.")
     if world_size() > 1:
         raise RotaError("`rota detached` starts its own workers. Run it without torchrun.")
     for callbacks, kind in (trainer_callbacks, TrainerCallback), (maker_callbacks, MakerCallback):

@@ -41,8 +41,8 @@ class Learned:
 
 
 class TrainerWorker(Worker):
-    def __init__(self, device_type: str, threads: int) -> None:
-        super().__init__(device_type, threads)
+    def __init__(self, device_type: str, threads: int, variables: Mapping[str, str]) -> None:
+        super().__init__(device_type, threads, variables)
         self._replica = Replica()
 
     def convene(self, size: int, address: str | None) -> Meeting:
@@ -56,6 +56,8 @@ class TrainerWorker(Worker):
     ) -> tuple[None, Push | None]:
         """From where `done` rounds have left the run. Its push is the first that any maker gets."""
         plan, mesh = self._take(briefing), self._mesh
+        load: dict[str, Any] = vars(Workload.of(plan)) | {"frozen": []} | device_shares(strategy, mesh.data.size)
+        self._context = make_context(Resident(**load), mesh)  # before the learners take any of the free memory
         troupe = build_troupe(plan, mesh)
         critic = under_strategy(troupe.critic, strategy, mesh) if troupe.critic else None
         self._troupe = replace(troupe, actor=under_strategy(troupe.actor, strategy, mesh), critic=critic)
@@ -66,8 +68,6 @@ class TrainerWorker(Worker):
             require_visible(saving.state.folder)
         if saving and done:
             restore_learners(self._troupe.learners, saving.state.round_dir(done))
-        load: dict[str, Any] = vars(Workload.of(plan)) | {"frozen": []} | device_shares(strategy, mesh.data.size)
-        self._context = make_context(Resident(**load), mesh)
         self._call("fit_start")
         return None, self._push(done, {learner.name: learner.adapter.whole() for learner in self._troupe.learners})
 

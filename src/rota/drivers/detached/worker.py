@@ -4,13 +4,14 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rota.config.detached import DetachedConfig
 from rota.drivers.budgets import Workload
 from rota.drivers.plan import Plan
 from rota.errors import RotaError
@@ -60,6 +61,11 @@ class Resident(Workload):
     state_share: float = 1.0
     trains: bool = True
 
+    @property
+    def share_of_gpu(self) -> float:
+        assert isinstance(self.config, DetachedConfig)
+        return self.config.gpus_per_worker
+
     def footprints(self, tensor_size: int) -> list[Footprint]:
         roles = [role if self.trains else role.without_training() for role in super().footprints(tensor_size)]
         bases = {c.base.identity: role.weights for c, role in zip(self.checkpoints, roles, strict=True) if role.weights}
@@ -69,7 +75,8 @@ class Resident(Workload):
 
 
 class Worker:
-    def __init__(self, device_type: str, threads: int) -> None:
+    def __init__(self, device_type: str, threads: int, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
         self.device = torch.device("cuda", 0) if device_type == "cuda" else torch.device("cpu")  # Ray shows it one GPU
         self._callbacks: Sequence[Any] = ()
         torch.set_num_threads(threads)

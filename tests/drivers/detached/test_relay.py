@@ -1,0 +1,115 @@
+"""The relay's rarer paths, with a crew whose workers run in this process and die when they are told to."""
+
+import contextlib
+import socket
+
+import pytest
+
+import rota
+from rota import RotaError
+from rota.drivers.detached import crew, run
+from rota.drivers.detached.maker import MakerWorker
+from rota.drivers.detached.trainer import TrainerWorker
+from rota.parallel.mesh import Mesh
+from rota.stopping import Cause, StopWatcher
+from tests.support.checkpoints import questions
+
+
+class Crew:
+    device_type = "cpu"
+
+    def __init__(self, config, dies):
+        self.trainers, self.makers = ["trainer0"], [f"maker{number}" for number in range(config.num_makers)]
+        self.workers, self.dies = {}, dies
+        for name in *self.trainers, *self.makers:
+            self.hire(name)
+
+    def hire(self, name):
+        self.workers[name] = (MakerWorker if name in self.makers else TrainerWorker)("cpu", 1, {})
+
+    def dismiss(self, name):
+        del self.workers[name]
+
+    def introduce_trainers(self):
+        self.workers["trainer0"]._mesh = Mesh()
+
+    def call(self, name, method, *arguments, pushes=False, patience=None):
+        if self.dies(name, method, patience):
+            return crew.Call(name, crew.WorkerDied(name, "died"), 0, 0)
+        answer = getattr(self.workers[name], method)(*arguments)
+        return crew.Call(name, answer[0], 0, 0, answer[1]) if pushes else crew.Call(name, answer, 0, 0)
+
+    def result(self, call):
+        if isinstance(call.answer, Exception):
+            raise call.answer
+        return call.answer
+
+    def ask(self, calls):
+        return [self.result(call) for call in calls]
+
+    def answered(self, calls):
+        return calls
+
+    def share(self, content):
+        return content
+
+    def fetcher(self, push):
+        return lambda: push
+
+
+@pytest.fixture
+def detached(flags, monkeypatch):
+    def start(dies=lambda *_: False, **more):
+        monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+        monkeypatch.setattr(run, "connected", contextlib.nullcontext)
+        monkeypatch.setattr(crew, "hired", lambda config, **_: contextlib.nullcontext(Crew(config, dies)))
+        return rota.detached(**flags | more)
+
+    return start
+
+
+def test_a_maker_that_keeps_dying_ends_the_job(detached):
+    with pytest.raises(RotaError, match=r"maker0 died\. It has done so 4 times in a row"):
+        detached(lambda name, method, patience: method == "make")
+
+
+def test_a_maker_that_does_not_come_back_is_done_without_unless_it_is_the_last(detached, capsys):
+    def dies(name, method, patience):
+        return name == "maker0" and (method == "make" or patience)
+
+    with pytest.raises(RotaError, match="No maker is left"):
+        detached(dies)
+    assert [line["samples"] for line in detached(dies, num_makers=2).metrics] == [5, 5, 4]
+    assert "goes on without it" in capsys.readouterr().err
+
+
+def test_an_evaluation_outlives_its_maker(detached):
+    deaths = iter([True, False, True, False])
+    result = detached(lambda _, method, __: method == "evaluate" and next(deaths), label_file=questions(2, 40))
+    assert [line["round"] for line in result.evaluations] == [0, 3]
+
+
+def test_a_stop_keeps_the_round_in_training_and_gives_the_summary(detached, monkeypatch):
+    watchers, watching, rounds = [], StopWatcher.watching, iter(range(1, 9))
+    monkeypatch.setattr(StopWatcher, "watching", lambda self: watchers.append(self) or watching(self))
+
+    def time_runs_out(name, method, patience):
+        if method == "learn" and next(rounds) == 2:
+            watchers[0]._ask(Cause.MAX_TIME)
+
+    stopped = detached(time_runs_out)
+    assert (stopped.finished, len(stopped.metrics), stopped.performance["samples"]) == (False, 2, 10)
+    assert detached().performance["samples"] == 4
+
+
+def test_stale_samples_of_the_untrained_actor_do_not_lower_the_kl_weight(detached):
+    result = detached(kl_target=1e6)
+    assert [line["staleness_max"] for line in result.metrics] == [0, 1, 1]
+    assert [line["kl_coef"] for line in result.metrics] == [0.05] * 3
+
+
+def test_a_cluster_that_does_not_answer_is_an_error(flags):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(RotaError, match="No Ray cluster answers"):
+            rota.detached(**flags, ray_address=f"127.0.0.1:{closed.getsockname()[1]}")
