@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 import time
 from pathlib import Path
 
@@ -250,6 +251,11 @@ def test_every_socket_of_ray_and_its_workers_is_on_loopback(crew):
     addresses = network_addresses(descendants(os.getpid()))
     assert len(addresses) > 10
     assert [address for address in addresses if not address.is_loopback] == []
+
+
+def test_what_cannot_be_sent_to_a_worker_is_explained(crew):
+    with pytest.raises(RotaError, match=r"cannot be sent to the workers: .*lock"):
+        crew.share([threading.Lock()])
 
 
 def test_no_other_user_can_read_the_token():

@@ -2,8 +2,10 @@
 
 import contextlib
 import socket
+from pathlib import Path
 
 import pytest
+from safetensors.torch import save_file
 
 import rota
 from rota import RotaError
@@ -12,7 +14,9 @@ from rota.drivers.detached.maker import MakerWorker
 from rota.drivers.detached.trainer import TrainerWorker
 from rota.parallel.mesh import Mesh
 from rota.stopping import Cause, StopWatcher
-from tests.support.checkpoints import questions
+from tests.support.checkpoints import hf_tokenizer, questions, save
+from tests.support.families import tiny
+from tests.support.gptq import gptq_state, wide_llama
 
 
 class Crew:
@@ -60,6 +64,7 @@ class Crew:
 @pytest.fixture
 def detached(flags, monkeypatch):
     def start(dies=lambda *_: False, **more):
+        more["device"] = "cpu"
         monkeypatch.setattr("torch.set_num_threads", lambda _: None)
         monkeypatch.setattr(run, "connected", contextlib.nullcontext)
         monkeypatch.setattr(crew, "hired", lambda config, **_: contextlib.nullcontext(Crew(config, dies)))
@@ -113,3 +118,24 @@ def test_a_cluster_that_does_not_answer_is_an_error(flags):
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(RotaError, match="No Ray cluster answers"):
             rota.detached(**flags, ray_address=f"127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_colossalchats_flags_train_on_a_csv_and_are_held_to_the_files(detached, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("prompts.csv").write_text("act,prompt\na,What is 1 + 2?\nb,What is 3 + 4?\n")
+    actor = save(tmp_path / "wide", wide_llama(), hf_tokenizer())
+    save_file(gptq_state(wide_llama(), 3, 32), "reference.safetensors")
+    flags.clear()
+    flags |= {"pretrain": actor, "prompt_path": "prompts.csv", "initial_model_quant_ckpt": "reference.safetensors"}
+    flags |= {"critic_pretrain": save(tmp_path / "opt", tiny("opt", classifier=True)), "max_seq_len": 16}
+    flags |= {"experience_steps": 3, "experience_batch_size": 2, "train_batch_size": 2}
+    for wrong, message in [
+        ({"quant_bits": 4}, "--quant_bits is 4, but --initial_model_quant_ckpt has 3 bits"),
+        ({"critic_model": "gpt2"}, "--critic_model is gpt2, but .* is of the family opt"),
+        ({"critic_pretrain": actor}, "has no value head"),
+    ]:
+        with pytest.raises(RotaError, match=message):
+            detached(**wrong)
+    result = detached(quant_bits=3, model="llama", critic_model="opt")
+    assert [(line["samples"], line["updates"]) for line in result.metrics] == [(4, 2), (2, 1)]
+    assert (tmp_path / "runs/detached/actor/epoch-1/model.safetensors").is_file()

@@ -113,8 +113,7 @@ class Crew:
                 ) from None
             if isinstance(error.cause, RotaError):
                 raise error.cause from None
-            if call.worker in self.trainers:  # to the others, a dead replica is a broken connection
-                self._check_pulses()
+            self._check_pulses()  # to the others, a dead trainer is a broken connection or a lost push
             raise
         except RayError as error:
             raise _death(call.worker, error) from None
@@ -139,7 +138,14 @@ class Crew:
     @staticmethod
     def share(content: Any) -> Any:
         """Once for several calls, which get the content itself."""
-        return ray.put(content)
+        try:
+            return ray.put(content)
+        except TypeError as error:
+            cause = error.__cause__ or error
+            raise RotaError(
+                f"A callback, a record or the reward function cannot be sent to the workers: {cause!s:.200}. "
+                "Let it open its files and connections when it is first called."
+            ) from error
 
     @staticmethod
     def fetcher(push: Any) -> Callable[[], Any]:
