@@ -12,9 +12,11 @@ use_rota() { # takes the extras to install, as in "[test]"
         fi
         "$python" -m venv "$venv"
     fi
+    # Only the modules in use are compiled, at their first import. Unless that is kept, each process takes 4 s longer.
+    unset PYTHONDONTWRITEBYTECODE
     wanted="$root${1:-} $(cat "$root/setup.cfg" "$root/constraints.txt" | cksum)"
     if ! grep -qsxF "$wanted" "$venv/rota-installed"; then
-        echo "Installing Rota into $venv" # Python compiles the few modules that are used when it first imports them
+        echo "Installing Rota into $venv"
         "$venv/bin/pip" install --quiet --no-compile --constraint "$root/constraints.txt" --editable "$root${1:-}"
         echo "$wanted" >"$venv/rota-installed"
     fi
