@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 
 import pytest
@@ -113,6 +114,24 @@ def test_best_points_at_the_evaluation_that_scored_highest(train, tmp_path):
     )
 
 
+def test_best_and_the_report_start_over_on_other_questions(train, tmp_path):
+    def reward(prompts, responses, records):
+        return [record.get("worth", len(text)) for text, record in zip(responses, records, strict=True)]
+
+    flags = {"train_file": questions(2), "reward_fn": reward, "log_dir": tmp_path / "run"}
+    train(**flags, label_file=[{"instruction": "What", "worth": 9}])
+    result = train(**flags, label_file=[{"instruction": "is", "worth": 1}], allow_changes="label_file", epochs=2)
+    assert (result.actor_dir.parent / "best").resolve().name == "round-00002"
+    page = (result.log_dir / "report.html").read_text()
+    assert "2 evaluation(s) on another --label_file are left out" in page
+    assert re.findall(r"<tr><td>(\d)</td>\s*<td>([19])", page) == [("2", "1")]
+
+
+def test_a_run_without_a_critic_says_which_flags_it_ignores(train, capsys):
+    train(algorithm="rloo", samples_per_prompt=2, train_file=questions(1), gamma=0.9, critic_lr=1)
+    assert "2 samples of each prompt, and ignores --critic_lr, --gamma\n" in capsys.readouterr().out
+
+
 def test_an_epoch_may_outlast_the_file_and_a_repeated_prompt_gets_other_samples(train):
     result = train(train_file=questions(3), prompts_per_epoch=7, rollout_size=6)
     rows = rollouts(result.log_dir)
@@ -127,6 +146,10 @@ kl_target entropy_coef critic_warmup_rounds lr_schedule lr_warmup_rounds
 """.split()  # noqa: SIM905
 
 
+def without(lines, *keys):
+    return [{key: value for key, value in line.items() if key not in keys} for line in lines]
+
+
 def test_a_run_that_is_older_than_these_flags_resumes_as_their_defaults(train, tmp_path):
     flags = {"label_file": questions(2, 40), "task": "gsm8k", "rollout_size": 4}
     log_dir = train(**flags, log_dir=tmp_path / "run").log_dir
@@ -134,11 +157,11 @@ def test_a_run_that_is_older_than_these_flags_resumes_as_their_defaults(train, t
     del record["command"]
     file.write_text(json.dumps(record))
     edit_json(file, settings={flag: value for flag, value in record["settings"].items() if flag not in NEWER_FLAGS})
-    lines = read_lines(file := log_dir / "evaluations.jsonl")
-    write_lines(file, [{key: value for key, value in line.items() if key != "round"} for line in lines])
+    write_lines(file := log_dir / "evaluations.jsonl", without(read_lines(file), "round", "questions"))
     with pytest.raises(RotaError, match=r"--entropy_coef was 0\.0"):
         train(**flags, log_dir=log_dir, epochs=2, entropy_coef=1)
-    assert train(**flags, log_dir=log_dir, epochs=2).evaluations == train(**flags, epochs=2).evaluations
+    resumed, unbroken = train(**flags, log_dir=log_dir, epochs=2), train(**flags, epochs=2)
+    assert without(resumed.evaluations, "questions") == without(unbroken.evaluations, "questions")
 
 
 def test_a_run_refreshes_its_report_and_feeds_tensorboard_across_a_resume(train, tmp_path):

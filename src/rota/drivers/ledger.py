@@ -15,6 +15,7 @@ from rota.parallel.mesh import Mesh
 from rota.phases.evaluate import Evaluation
 from rota.ppo.rewards import RewardScale
 from rota.report import console
+from rota.report.metrics import on_same_questions
 from rota.report.rollouts import buffer_file, rollout_records
 from rota.runtime.run_paths import LATEST, RunPaths, epoch_dir
 from rota.runtime.snapshot import PROMPTING_FLAGS, Provenance
@@ -84,7 +85,8 @@ class Ledger(Books):
         after = f"epoch {epoch}" if self.ends_epoch else f"round {rounds}"
         accuracy = round(evaluation.summary["accuracy"], 4) if self._plan.grades_held_out else "ungraded"
         name = f"results-{after.replace(' ', '-')}-{accuracy}.json"
-        line = {"epoch": epoch, "round": rounds, **evaluation.summary, "results_file": name}
+        questions = self.start.record.contents["label_file"][:16]
+        line = {"epoch": epoch, "round": rounds, **evaluation.summary, "results_file": name, "questions": questions}
 
         def write() -> None:
             if rounds and self._is_best(line):
@@ -102,6 +104,5 @@ class Ledger(Books):
     def _is_best(self, line: dict[str, Any]) -> bool:
         """Of two that tie, the earlier has moved less. The untrained model is no checkpoint."""
         key = "accuracy" if "accuracy" in line else "reward_mean"
-        return key in line and all(
-            line[key] > other[key] for other in self.evaluations if other["round"] and key in other
-        )
+        rivals = [other for other in on_same_questions(self.evaluations, line) if other["round"] and key in other]
+        return key in line and all(line[key] > other[key] for other in rivals)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from statistics import median_low
 
+from rota.config.train import TrainConfig
 from rota.data.prompts import Prompt
 from rota.data.tokenizers import Tokenizer
 from rota.drivers.plan import Plan
@@ -10,18 +11,16 @@ from rota.model.layout import body_size
 from rota.weights.checkpoint import Checkpoint
 
 _SHOWN_CHARACTERS = 600
+_FOR_A_CRITIC = ("critic_lr", "value_clip", "gamma", "gae_lambda")
 
 
 def describe_run(plan: Plan, ranks: int = 1) -> str:
     cast, config = plan.cast, plan.config
-    critic = f"none: {config.algorithm} compares {config.samples_per_prompt} samples of each prompt"
-    if cast.critic:
-        critic = f"{describe_model(cast.critic)}{'' if cast.critic.adapter.head else ', with a zero head'}"
     weights = f" with {config.quant_bits}-bit bases" if config.quant_bits else ", all weights" * (config.lora_rank == 0)
     layout = f", {plan.tensor_size} tensor x {ranks // plan.tensor_size} data parallel" if ranks > 1 else ""
     lines = [
         f"actor   {describe_model(cast.actor)}",
-        f"critic  {critic}",
+        f"critic  {_describe_critic(plan)}",
         f"reward  {_describe_reward(plan)}",
         *([f"KL to   {describe_model(cast.reference)}"] if cast.reference else []),
         f"run     {len(plan.training_set)} prompts, {config.epochs} epoch(s), {plan.total_rounds} round(s); "
@@ -51,6 +50,16 @@ def describe_model(checkpoint: Checkpoint) -> str:
     size = body_size(checkpoint.base.spec)
     rounded = f"{size / 1e9:.1f}B" if size >= 1e9 else f"{size / 1e6:.3g}M"
     return f"{checkpoint.base.location.name} ({rounded}{' + its adapter' if checkpoint.adapter.loras else ''})"
+
+
+def _describe_critic(plan: Plan) -> str:
+    config = plan.config
+    if critic := plan.cast.critic:
+        return f"{describe_model(critic)}{'' if critic.adapter.head else ', with a zero head'}"
+    # They are not refused, since one file of settings may serve every algorithm.
+    idle = [f"--{flag}" for flag in _FOR_A_CRITIC if getattr(config, flag) != TrainConfig.model_fields[flag].default]
+    ignored = f", and ignores {', '.join(idle)}" if idle else ""
+    return f"none: {config.algorithm} compares {config.samples_per_prompt} samples of each prompt{ignored}"
 
 
 def _describe_reward(plan: Plan) -> str:

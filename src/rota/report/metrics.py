@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -91,3 +91,8 @@ def rollout_metrics(
         "prompt_tokens": sum(len(sample.prompt_ids) for sample in samples),
         "response_tokens": sum(sample.response_length for sample in samples),
     }
+
+
+def on_same_questions(evaluations: Sequence[Mapping[str, Any]], newest: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A resumed run may have been given another file. A line that names no questions is taken to match."""
+    return [line for line in evaluations if line.get("questions") in (None, newest.get("questions"))]

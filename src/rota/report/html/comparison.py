@@ -80,7 +80,7 @@ def compare(before: Sequence[Line], after: Sequence[Line]) -> Comparison | None:
 
 
 def _pairs(before: Sequence[Line], after: Sequence[Line]) -> Iterator[tuple[Line, Line]]:
-    """By question and not by place, since a resumed run may have been given another file."""
+    """By question and not by place, which holds even if the file changed between them."""
     waiting: defaultdict[str, deque[Line]] = defaultdict(deque)
     for old in before:
         if isinstance(old.get("correct"), bool):

@@ -16,6 +16,7 @@ from rota.report.health import Line, Symptom, check_health, figure
 from rota.report.html import curves, folder, tokens
 from rota.report.html.charts import brief
 from rota.report.html.comparison import compare
+from rota.report.metrics import on_same_questions
 
 _NEWEST_ROLLOUTS, _FIRST_ROLLOUTS = 4, 2
 _OWN_PLACES = ("log_dir", "actor_save_dir", "critic_save_dir")
@@ -53,11 +54,13 @@ def _warnings(symptoms: Sequence[Symptom]) -> list[list[Symptom]]:
 
 
 def _held_out(log_dir: Path, metrics: Sequence[Line]) -> dict[str, Any]:
-    evaluations = folder.read_evaluations(log_dir, metrics)
+    logged = folder.read_evaluations(log_dir, metrics)
+    evaluations = on_same_questions(logged, logged[-1]) if logged else []
     graded = [line for line in evaluations if figure(line, "accuracy") is not None]
     ends = [folder.read_results(log_dir, line) for line in (graded[0], graded[-1])] if len(graded) > 1 else [[], []]
     return {
         "evaluations": evaluations,
+        "left_out": len(logged) - len(evaluations),
         "graded": graded,
         "comparison": compare(*ends),
         "accuracy_chart": curves.accuracy_chart(graded),
