@@ -12,22 +12,16 @@ from rota.cli.main import main
 from rota.weights.checkpoint import open_checkpoint
 from tests.support.checkpoints import TEXTS, hf_tokenizer, llama, questions, save, with_lora, write_lines
 from tests.support.families import FAMILIES, tiny
-from tests.support.gradients import CLIP, TEMPERATURE, fixed_experiences, one_update
+from tests.support.gradients import fixed_experiences, one_update, textbook_losses
 from tests.support.models import TOKENS, assert_close, load, our_logits, our_values, their_logits, their_logprobs
 from tests.support.runs import assert_identical_runs, buffer, rollouts
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_weight_gets_transformers_gradient(tmp_path, family):
-    theirs, losses = tiny(family), []
+    theirs = tiny(family)
     actual, _ = one_update(save(tmp_path / "model", theirs), max_micro_tokens=40, trains_all=True)
-    for experience in fixed_experiences(7):
-        sample, advantages = experience.sample, experience.advantages
-        ratio = (
-            their_logprobs(theirs, sample.prompt_ids, sample.response_ids, TEMPERATURE) - sample.sampler_logprobs
-        ).exp()
-        losses.append(torch.max(-advantages * ratio, -advantages * ratio.clamp(1 - CLIP, 1 + CLIP)))
-    torch.cat(losses).mean().backward()
+    torch.cat([textbook_losses("actor", theirs, experience) for experience in fixed_experiences(7)]).mean().backward()
     torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
     for parameter in theirs.parameters():
         parameter.data = parameter.grad

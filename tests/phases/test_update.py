@@ -10,8 +10,8 @@ from rota.runtime.optimizer import AdapterOptimizer
 from rota.runtime.stage import Stage
 from rota.weights.families import LLAMA
 from tests.support.checkpoints import llama, save, with_lora
-from tests.support.gradients import CLIP, TEMPERATURE, fixed_experiences, one_update
-from tests.support.models import CPU, assert_close, context, open_role, their_logits, their_logprobs, their_values
+from tests.support.gradients import CLIP, fixed_experiences, one_update, textbook_losses
+from tests.support.models import CPU, assert_close, context, open_role
 
 
 @pytest.fixture(params=["actor", "critic"])
@@ -19,21 +19,6 @@ def adapted(request, tmp_path):
     model = llama(classifier=request.param == "critic")
     theirs = with_lora(model, save(tmp_path / "base", model))
     return request.param, theirs, save(tmp_path / "adapter", theirs)
-
-
-def textbook_losses(role, model, experience):
-    sample = experience.sample
-    if role == "actor":
-        logprobs = their_logprobs(model, sample.prompt_ids, sample.response_ids, TEMPERATURE)
-        ratio, advantages = (logprobs - sample.sampler_logprobs).exp(), experience.advantages
-        clipped = torch.max(-advantages * ratio, -advantages * ratio.clamp(1 - CLIP, 1 + CLIP))
-        to_reference = sample.sampler_logprobs - experience.kl - logprobs
-        logits = their_logits(model, sample.tokens)[len(sample.prompt_ids) - 1 : -1]
-        entropy = torch.distributions.Categorical(logits=logits / TEMPERATURE).entropy()
-        return clipped + 0.1 * (to_reference.exp() - to_reference - 1) - 0.3 * entropy
-    values = their_values(model, sample.prompt_ids + sample.response_ids)[len(sample.prompt_ids) - 1 : -1]
-    clipped = experience.values + (values - experience.values).clamp(-CLIP, CLIP)
-    return 0.5 * torch.max((values - experience.returns) ** 2, (clipped - experience.returns) ** 2)
 
 
 @pytest.mark.parametrize(("max_micro_tokens", "recompute"), [(1, False), (40, False), (40, True), (1024, False)])

@@ -13,7 +13,7 @@ from rota.phases.update import Regularisers, update_actor, update_critic
 from rota.ppo.records import Experience, Sample
 from rota.runtime.optimizer import AdapterOptimizer
 from rota.runtime.stage import Stage
-from tests.support.models import TOKENS, context, open_role
+from tests.support.models import TOKENS, context, open_role, their_logits, their_logprobs, their_values
 
 TEMPERATURE, CLIP = 0.7, 0.2
 REGULARISERS = Regularisers(kl_coef=0.1, kl_estimator="k3", entropy_coef=0.3)
@@ -44,6 +44,21 @@ def one_update(folder, count=7, max_micro_tokens=1024, mesh=None, dtype=torch.fl
         )
     state = optimizer.whole_state()
     return {key.removesuffix(".exp_avg"): 10 * state[key] for key in state if key.endswith(".exp_avg")}, metrics
+
+
+def textbook_losses(role, model, experience):
+    sample = experience.sample
+    if role == "actor":
+        logprobs = their_logprobs(model, sample.prompt_ids, sample.response_ids, TEMPERATURE)
+        ratio, advantages = (logprobs - sample.sampler_logprobs).exp(), experience.advantages
+        clipped = torch.max(-advantages * ratio, -advantages * ratio.clamp(1 - CLIP, 1 + CLIP))
+        to_reference = (sample.sampler_logprobs - experience.kl - logprobs).clamp(max=10)
+        logits = their_logits(model, sample.tokens)[len(sample.prompt_ids) - 1 : -1]
+        entropy = torch.distributions.Categorical(logits=logits / TEMPERATURE).entropy()
+        return clipped + 0.1 * (to_reference.exp() - to_reference - 1) - 0.3 * entropy
+    values = their_values(model, sample.prompt_ids + sample.response_ids)[len(sample.prompt_ids) - 1 : -1]
+    clipped = experience.values + (values - experience.values).clamp(-CLIP, CLIP)
+    return 0.5 * torch.max((values - experience.returns) ** 2, (clipped - experience.returns) ** 2)
 
 
 def options_of(folder):

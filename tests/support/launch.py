@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PPO_TRAIN = ROOT / "ppo_train.py"
+NO_DNS = {"RES_OPTIONS": "attempts:0"}  # PyTorch's TCP store asks the name server about its peers, even on loopback
 
 
 def free_port():
@@ -20,7 +21,7 @@ def free_port():
 
 def child_environment(env=None):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", **(env or {})}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", **NO_DNS, **(env or {})}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return environment
 

@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -14,7 +15,6 @@ from safetensors.torch import save_file
 
 import rota
 from rota import RotaError
-from rota.cli.main import main
 from rota.config.colossal import detached_job
 from rota.drivers.detached.buffer import Order
 from rota.drivers.detached.worker import Briefing
@@ -26,7 +26,7 @@ from tests.support import hooks
 from tests.support.checkpoints import llama, questions, read_lines, save
 from tests.support.families import FAMILIES, tiny
 from tests.support.gptq import gptq_state, wide_llama
-from tests.support.launch import descendants, is_running, network_addresses
+from tests.support.launch import NO_DNS, descendants, is_running, network_addresses, succeed
 from tests.support.models import assert_close, their_logprobs
 from tests.support.runs import all_responses, assert_same_training, rollouts
 
@@ -109,13 +109,16 @@ def test_a_maker_that_is_killed_comes_back_with_the_current_weights_and_no_sampl
             assert_close(torch.tensor(row["logprobs"]), expected)
 
 
-def test_colossalchats_benchmark_runs_on_two_configs_and_leaves_no_files(tmp_path, monkeypatch, capsys):
+def test_colossalchats_benchmark_joins_a_cluster_runs_on_two_configs_and_leaves_no_files(tmp_path, monkeypatch):
+    import ray
+
     tiny("opt").config.save_pretrained(tmp_path / "opt")
     tiny("gpt2", vocab_size=50, n_positions=16).config.save_pretrained(tmp_path / "gpt2")
     monkeypatch.chdir(tmp_path)
     words = "--pretrain opt --model opt --critic_pretrain gpt2 --critic_model gpt2 --experience_steps 3 --debug"
-    assert main(["detached", *words.split(), "--device=cpu"]) == 0
-    said = capsys.readouterr().out
+    address = ray.get_runtime_context().gcs_address
+    said = succeed("-m", "rota", "detached", *words.split(), "--device=cpu", f"--ray_address={address}").stdout
+    assert f"on the cluster at {address}" in said
     assert "This is a throughput benchmark" in said
     assert re.findall(r"^round (\d)/2 .* length (\S+)", said, re.MULTILINE) == [("1", "8.0"), ("2", "8.0")]
     assert "maker0 sent batch 2 of round 1" in said
@@ -146,7 +149,8 @@ def crew(ray_instance):
     from rota.drivers.detached.crew import hired
 
     job = detached_job({"actor_ckpt_dir": "a", "train_file": "t", "log_dir": "l", "task": "gsm8k", "num_trainers": 2})
-    with hired(job.config.model_copy(update={"device": "cpu"})) as crew:
+    config = job.config.model_copy(update={"device": "cpu", "worker_env": list(NO_DNS)})
+    with mock.patch.dict(os.environ, NO_DNS), hired(config) as crew:
         crew.introduce_trainers()
         yield crew
 
@@ -244,6 +248,20 @@ def assert_one_step_is_the_sequential_loops(crew, flags):
         assert max(tensor.abs().max() for tensor in means.values()) > 1e-4
         assert_close({name: found[role][name] for name in means}, means, 1e-6)
     return expected.metrics[0]
+
+
+def test_trainers_that_are_spread_over_machines_meet_at_the_first_ones_address(crew, flags, monkeypatch):
+    import ray
+
+    def part(_):
+        torch.distributed.destroy_process_group()  # noqa: TID251
+
+    crew.ask([crew.call(name, "__ray_call__", part) for name in crew.trainers])
+    machines = {"bundles_to_node_id": [ray.nodes()[0]["NodeID"], "another"]}
+    monkeypatch.setattr("rota.drivers.detached.crew.placement_group_table", lambda _: machines)
+    crew.introduce_trainers()
+    assert crew.meeting.place == "127.0.0.1"
+    assert_one_step_is_the_sequential_loops(crew, flags)
 
 
 @pytest.mark.skipif(not Path("/proc/net/tcp").exists(), reason="reads Linux's tables of sockets")
