@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from rota.config.detached import DetachedConfig
 from rota.config.text import plain_name, read_text, without_repeats
 from rota.config.train import TrainConfig
 from rota.errors import RotaError, did_you_mean
@@ -57,7 +58,7 @@ def refuse_unknown_flags(names: Iterable[str], kind: type[BaseModel]) -> None:
 
 
 def _read_config_file(path: Path, kind: type[BaseModel]) -> dict[str, Any]:
-    """One recipe may serve several commands, so `train`'s settings are known to all."""
+    """One recipe may serve several commands, so the settings of `train` and `detached` are known to all."""
     text = read_text(path)
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
@@ -69,7 +70,7 @@ def _read_config_file(path: Path, kind: type[BaseModel]) -> dict[str, Any]:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise RotaError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {reason}.") from None
     for name in settings:
-        if name not in kind.model_fields | TrainConfig.model_fields:
+        if name not in kind.model_fields | DetachedConfig.model_fields:
             raise RotaError(f"{path}: there is no setting '{name}'.{did_you_mean(name, kind.model_fields)}")
     return {name: value for name, value in settings.items() if name in kind.model_fields}
 

@@ -89,6 +89,6 @@ def on_last_tokens(totals: Sequence[float], responses: Sequence[Response], sourc
         if not math.isfinite(total) or abs(total) > 1e15:  # its square must be finite in fp32, too
             raise RewardFailure(
                 f"{source} gave {total} for the response {response.text!r:.80} to {response.prompt.record.where}. "
-                "A reward must be a finite number of ordinary size; no weight was changed."
+                "A reward must be a finite number of ordinary size; nothing was learned from it."
             )
     return [on_last_token(total, len(response.ids)) for total, response in zip(totals, responses, strict=True)]

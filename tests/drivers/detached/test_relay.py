@@ -1,6 +1,7 @@
 """The relay's rarer paths, with a crew whose workers run in this process and die when they are told to."""
 
 import contextlib
+import math
 import socket
 from pathlib import Path
 
@@ -40,7 +41,10 @@ class Crew:
     def call(self, name, method, *arguments, pushes=False, patience=None):
         if self.dies(name, method, patience):
             return crew.Call(name, crew.WorkerDied(name, "died"), 0, 0)
-        answer = getattr(self.workers[name], method)(*arguments)
+        try:
+            answer = getattr(self.workers[name], method)(*arguments)
+        except RotaError as error:
+            return crew.Call(name, error, 0, 0)
         return crew.Call(name, answer[0], 0, 0, answer[1]) if pushes else crew.Call(name, answer, 0, 0)
 
     def result(self, call):
@@ -94,9 +98,34 @@ def test_an_evaluation_outlives_its_maker(detached):
     assert [line["round"] for line in result.evaluations] == [0, 3]
 
 
-def test_a_stop_keeps_the_round_in_training_and_gives_the_summary(detached, monkeypatch):
-    watchers, watching, rounds = [], StopWatcher.watching, iter(range(1, 9))
-    monkeypatch.setattr(StopWatcher, "watching", lambda self: watchers.append(self) or watching(self))
+def test_a_failing_reward_ends_the_job_only_when_the_rounds_before_it_are_saved(detached, monkeypatch):
+    calls = iter([1.0, math.nan])
+    monkeypatch.setattr(Crew, "answered", lambda _, waiting: [min(waiting, key=lambda c: c.worker)] if waiting else [])
+    with pytest.raises(RotaError, match=r"gave nan .* record \d+\..* 1 of 3 rounds are saved"):
+        detached(reward_fn=lambda prompts, responses, records: [next(calls)] * len(prompts))
+    assert detached().performance["samples"] == 9
+
+
+@pytest.fixture
+def watchers(monkeypatch):
+    found, watching = [], StopWatcher.watching
+    monkeypatch.setattr(StopWatcher, "watching", lambda self: found.append(self) or watching(self))
+    return found
+
+
+def test_a_stop_keeps_a_trained_round_that_waits_for_an_evaluation(detached, watchers, monkeypatch):
+    def evaluations_come_last(_, waiting):
+        if any(call.worker == "trainer0" and call.answer for call in waiting):
+            watchers[0]._ask(Cause.MAX_TIME)
+        return [max(waiting, key=lambda call: call.worker)]
+
+    monkeypatch.setattr(Crew, "answered", evaluations_come_last)
+    stopped = detached(label_file=questions(2, 40), num_makers=2, experience_batch_size=5, max_staleness=0)
+    assert (stopped.finished, len(stopped.metrics), len(stopped.evaluations)) == (False, 1, 1)
+
+
+def test_a_stop_keeps_the_round_in_training_and_gives_the_summary(detached, watchers):
+    rounds = iter(range(1, 9))
 
     def time_runs_out(name, method, patience):
         if method == "learn" and next(rounds) == 2:
@@ -105,6 +134,12 @@ def test_a_stop_keeps_the_round_in_training_and_gives_the_summary(detached, monk
     stopped = detached(time_runs_out)
     assert (stopped.finished, len(stopped.metrics), stopped.performance["samples"]) == (False, 2, 10)
     assert detached().performance["samples"] == 4
+
+
+def test_train_extends_a_detached_run_from_its_own_settings(detached, flags):
+    log_dir = detached(num_makers=2).log_dir
+    inputs = {name: flags[name] for name in ("train_file", "reward_fn")}
+    assert len(rota.train(config=log_dir / "config.json", **inputs, epochs=2).metrics) == 6
 
 
 def test_stale_samples_of_the_untrained_actor_do_not_lower_the_kl_weight(detached):

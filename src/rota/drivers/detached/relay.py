@@ -19,6 +19,7 @@ from rota.errors import RotaError
 from rota.phases.evaluate import Evaluation
 from rota.report import console
 from rota.stopping import StopWatcher
+from rota.tasks.custom import RewardFailure
 
 _MOST_DEATHS_IN_A_ROW = 3
 _SECONDS_TO_COME_BACK = 300  # if its machine is gone, Ray would wait for another for ever
@@ -50,6 +51,7 @@ class Relay:
         self._push: Any = None  # of the newest committed round
         self._learned: tuple[Learned, Any] | None = None  # a round that awaits its commit, and its push
         self._evaluator: str | None = None
+        self._failure: RewardFailure | None = None  # it ends the run, once the rounds before it are saved
         self.performance = Performance(config.num_makers, config.num_trainers)
 
     def run(self, trainers: Briefing, saving: Saving | None) -> None:
@@ -66,8 +68,10 @@ class Relay:
             if not self._watcher.cause:
                 self._start_training()
                 self._start_making()
-            elif not self._is_training:
+            elif not (self._is_training or (self._learned and self._evaluator in self._tasks)):
                 self._ledger.stop_if_asked()
+            if self._failure and not self._tasks:
+                raise RewardFailure(f"{self._failure} {self._watcher.advice}")
             self._hear_news()
             # An evaluation needs its round's weights, and a crash before it ends must find that round the newest.
             if self._learned and not self._is_training and not self._ledger.awaits_evaluation:
@@ -102,7 +106,7 @@ class Relay:
             if self._ledger.awaits_evaluation and self._evaluator is None:
                 self._evaluator = name
                 self._tasks[name] = _Task(crew.call(name, "evaluate", *weights), self._evaluated)
-            elif order := self._buffer.order(self._version):
+            elif not self._failure and (order := self._buffer.order(self._version)):
                 self._log(f"{name} makes batch {order.index + 1} of round {order.round} with version {self._version}")
                 outcomes = partial(self._made, name, order), partial(self._buffer.give_back, order)
                 self._tasks[name] = _Task(crew.call(name, "make", order, *weights), *outcomes)
@@ -126,6 +130,8 @@ class Relay:
                 self._ledger.stop_if_asked()  # a scheduler signals the workers too
                 (self._do_without if task.is_comeback else self._replace)(death)
                 task.on_death()
+            except RewardFailure as failure:
+                self._failure = self._failure or failure
             else:
                 task.on_answer(answer)
 
