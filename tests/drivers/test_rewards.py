@@ -60,6 +60,18 @@ def test_a_decoder_with_two_classes_reads_its_own_template(train, tmp_path):
         assert row["reward"] == pytest.approx(logits.softmax(0)[1].item(), abs=1e-4)
 
 
+@pytest.mark.parametrize(("labels", "closes_itself", "eos"), [(2, False, False), (1, True, False), (1, False, True)])
+def test_only_a_reward_model_without_a_closing_token_gets_an_eos(train, tmp_path, labels, closes_itself, eos):
+    tokenizer = bert(tmp_path / "bert")[2] if closes_itself else hf_tokenizer()
+    tokenizer.eos_token = tokenizer.eos_token or tokenizer.mask_token
+    shape = {"vocab_size": 80, "d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16, "initializer_range": 0.5}
+    model = transformers.XLNetForSequenceClassification(transformers.XLNetConfig(**shape, num_labels=labels)).eval()
+    result = train(reward_model_ckpt_dir=save(tmp_path / "xlnet", model, tokenizer), reward_label=labels - 1)
+    for row in rollouts(result.log_dir):
+        logits = model(torch.tensor([tokenizer(text_of(row)).input_ids + [tokenizer.eos_token_id] * eos])).logits[0]
+        assert row["reward"] == pytest.approx((logits.softmax(0) if labels > 1 else logits)[-1].item(), abs=1e-4)
+
+
 def test_a_classifier_takes_its_turn(train, tmp_path, monkeypatch):
     def alive(kind):
         return [thing for thing in gc.get_objects() if type(thing) is kind]

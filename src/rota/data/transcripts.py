@@ -30,7 +30,7 @@ def verifier_transcript(form: PromptFormat, response: Response) -> Transcript:
 
 
 def classifier_transcript(
-    form: PromptFormat, actors: Tokenizer, pad_id: int | None, response: Response, seam: str = ""
+    form: PromptFormat, actors: Tokenizer, pad_id: int | None, response: Response, seam: str = "", adds_eos: bool = True
 ) -> Transcript:
     """Hugging Face's form: the whole conversation in the model's template, or else the text and EOS.
 
@@ -39,7 +39,7 @@ def classifier_transcript(
     tokenizer, record = form.tokenizer, response.prompt.record
     if form.chat_template is None:
         ids = tokenizer.encode(form.plain(record.instruction, record.history) + seam + _continuation(actors, response))
-        if tokenizer.eos_id is not None and ids[-1] != tokenizer.eos_id:
+        if adds_eos and tokenizer.eos_id is not None and ids[-1] != tokenizer.eos_id:
             ids.append(tokenizer.eos_id)
     else:
         messages = [*form.messages(record.instruction, record.history), {"role": "assistant", "content": response.text}]

@@ -93,7 +93,9 @@ def _foreign(config: TrainConfig, classifier: Classifier, actors: Tokenizer) -> 
     tokenizer = load_tokenizer(folder, actors.today)
     form = PromptFormat(tokenizer, tokenizer.chat_template, config.system_prompt, config.prompt_template)
     seam = "\n\n" if choose_format(config, actors).chat_template else ""  # a chat's answer continues no sentence
-    transcribe = _tried(partial(classifier_transcript, form, actors, None, seam=seam), form, actors)
+    # Reward trainers close a text with EOS. A model of classes, or with a closing token of its own, never saw that.
+    adds_eos = len(classifier.labels) == 1 and tokenizer.encode("A")[-1:] == tokenizer.encode_bare("A")[-1:]
+    transcribe = _tried(partial(classifier_transcript, form, actors, None, seam=seam, adds_eos=adds_eos), form, actors)
     settings = read_json_object(file) if (file := folder / "tokenizer_config.json").is_file() else {}
     limits = settings.get("model_max_length"), *map(classifier.config.values.get, _POSITIONS)
     limit = int(min((limit for limit in limits if limit and limit > 0), default=sys.maxsize))

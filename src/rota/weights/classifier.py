@@ -26,9 +26,12 @@ class Classifier:
     def size(self, dtype: torch.dtype) -> int:
         return dtype.itemsize * sum(math.prod(t.shape) for file in self.files for t in file.tensors().values())
 
+    @property
+    def labels(self) -> list[str]:
+        return _labels(self.config.values)
+
     def describe(self) -> str:
-        labels = _labels(self.config.values)
-        return self.location.name + (f", the probability of {labels[self.label]}" if len(labels) > 1 else "")
+        return self.location.name + (f", the probability of {self.labels[self.label]}" if len(self.labels) > 1 else "")
 
     def rewards(self, logits: Tensor) -> Tensor:
         """[N, classes] -> [N]: the only score as it is, or the label's probability."""
