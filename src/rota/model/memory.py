@@ -33,6 +33,13 @@ class Footprint:
         )
 
 
+def gathered_at_once(spec: ModelSpec) -> int:
+    """How many weights FSDP holds whole: those outside the blocks, the block that runs, and the next."""
+    whole = sum(math.prod(weight.local_shape(Group())) for weight in base_weights(spec).values())
+    in_blocks = sum(math.prod(matrix.weight.local_shape(Group())) for matrix in block_matrices(spec).values())
+    return whole - in_blocks + 2 * in_blocks // spec.layers
+
+
 def footprint(
     spec: ModelSpec,
     lora_rank: int,

@@ -31,14 +31,6 @@ def under_strategy(learner: Learner, strategy: Strategy, mesh: Mesh) -> Learner:
     return replace(learner, base=base, optimizer=optimizer, stays_put=True)
 
 
-def device_shares(strategy: Strategy, replicas: int) -> dict[str, float]:
-    """How much of the frozen weights and of the training state, half of which is Adam's, stays on each device."""
-    share = 0.0 if strategy.endswith("_cpu") else 1 / replicas
-    if strategy.startswith("fsdp"):
-        return {"weight_share": share, "state_share": share}
-    return {"state_share": (1 + share) / 2 if strategy.startswith("zero2") else 1.0}
-
-
 class _ShardedBase(Base):
     """One learner's own decoder. It starts on the host, so that no device ever holds it whole."""
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from ray import cloudpickle
 
-from rota.drivers.budgets import Workload, make_context
+from rota.drivers.budgets import make_context
 from rota.drivers.detached.buffer import Order
-from rota.drivers.detached.worker import Briefing, Effort, Push, Resident, Worker
+from rota.drivers.detached.residents import Residents
+from rota.drivers.detached.worker import Briefing, Effort, Push, Worker
 from rota.drivers.making import Maker, Rollout
 from rota.drivers.rounds import timed
 from rota.drivers.troupe import build_troupe
@@ -40,7 +41,7 @@ class MakerWorker(Worker):
         if plan.config.reward_fn:
             plan = replace(plan, reward_function=load_reward_function(plan.config.reward_fn))
         self._plan, self._troupe, self._stage = plan, build_troupe(plan, mesh), Stage(self.device, EVERYONE)
-        context = make_context(Resident(**vars(Workload.of(plan)), trains=False), mesh)
+        context = make_context(Residents.of_maker(plan), mesh)
         self._maker, self._version = Maker(plan, self._troupe, self._stage, context), -1
         self._call("loop_start")
 

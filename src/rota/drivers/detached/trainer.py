@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from rota.config.values import Strategy
-from rota.drivers.budgets import Workload, make_context
+from rota.drivers.budgets import make_context
 from rota.drivers.coaching import Coach, Lesson, Round
 from rota.drivers.detached.maker import Made, unpack
-from rota.drivers.detached.worker import Briefing, Effort, Push, Resident, Worker, require_visible
+from rota.drivers.detached.residents import Residents
+from rota.drivers.detached.worker import Briefing, Effort, Push, Worker, require_visible
 from rota.drivers.making import Rollout
 from rota.drivers.troupe import build_troupe
 from rota.model.adapter import AdapterWeights
@@ -24,7 +25,7 @@ from rota.runtime.roles import Learner
 from rota.runtime.snapshot import Provenance, Snapshot, restore_learners
 from rota.runtime.stage import EVERYONE, Stage
 from rota.runtime.state import SavedState
-from rota.runtime.strategies import device_shares, under_strategy
+from rota.runtime.strategies import under_strategy
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class TrainerWorker(Worker):
     ) -> tuple[None, Push | None]:
         """From where `done` rounds have left the run. Its push is the first that any maker gets."""
         plan, mesh = self._take(briefing), self._mesh
-        load: dict[str, Any] = vars(Workload.of(plan)) | {"frozen": []} | device_shares(strategy, mesh.data.size)
-        self._context = make_context(Resident(**load), mesh)  # before the learners take any of the free memory
+        load = Residents.of_trainer(plan, strategy, mesh.data.size)
+        self._context = make_context(load, mesh)  # before the learners take any of the free memory
         troupe = build_troupe(plan, mesh)
         critic = under_strategy(troupe.critic, strategy, mesh) if troupe.critic else None
         self._troupe = replace(troupe, actor=under_strategy(troupe.actor, strategy, mesh), critic=critic)

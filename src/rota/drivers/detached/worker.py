@@ -5,18 +5,15 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rota.config.detached import DetachedConfig
-from rota.drivers.budgets import Workload
 from rota.drivers.plan import Plan
 from rota.errors import RotaError
 from rota.model.adapter import AdapterWeights
-from rota.model.memory import Footprint
 from rota.parallel.device import choose_dtype, claim
 
 
@@ -51,27 +48,6 @@ class Effort:
     def add(self, other: "Effort") -> None:
         self.seconds.update(other.seconds)
         self.flops += other.flops
-
-
-@dataclass(frozen=True)
-class Resident(Workload):
-    """The models are on the device together, and a strategy may leave it only a share of them."""
-
-    weight_share: float = 1.0
-    state_share: float = 1.0
-    trains: bool = True
-
-    @property
-    def share_of_gpu(self) -> float:
-        assert isinstance(self.config, DetachedConfig)
-        return self.config.gpus_per_worker
-
-    def footprints(self, tensor_size: int) -> list[Footprint]:
-        roles = [role if self.trains else role.without_training() for role in super().footprints(tensor_size)]
-        bases = {c.base.identity: role.weights for c, role in zip(self.checkpoints, roles, strict=True) if role.weights}
-        weights, state = sum(bases.values()), sum(role.training_state for role in roles)
-        together = {"weights": int(weights * self.weight_share), "training_state": int(state * self.state_share)}
-        return [replace(role, **together) for role in roles]
 
 
 class Worker:
