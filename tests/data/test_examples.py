@@ -50,8 +50,9 @@ def test_each_of_the_assistants_turns_is_learned():
 def test_a_conversation_keeps_its_system_field_its_opening_and_its_weights():
     (example,) = demonstrations({"system": "S", "messages": [ASK, BAD | {"weight": 0}, ASK, GOOD]})
     assert (example.record.history, example.sides) == (({"role": "system", "content": "S"}, ASK, BAD), (["A"],))
-    (pair,) = preferences({"prompt": [ASK], "chosen": [BAD, ASK, GOOD], "rejected": [BAD, ASK, BAD]})
-    assert pair.record.history == (ASK, BAD)
+    for read in preferences, demonstrations:
+        (example,) = read({"prompt": [ASK], "chosen": [BAD, ASK, GOOD], "rejected": [BAD, ASK, BAD]})
+        assert (example.record.history, example.sides[0]) == ((ASK, BAD), ["A"])
 
 
 def test_a_choice_is_learned_as_its_letter():
@@ -64,6 +65,9 @@ def test_a_choice_is_learned_as_its_letter():
         ({"instruction": "Q", "output": "", "answer": "7"}, 1, "nothing under 'output'"),
         ({"instruction": "Q", "output": "A", "context": "C"}, 2, "'context' is not part of the prompt"),
         ({"instruction": "Q", "output": '["A", "B"]'}, 2, "looks like a list"),
+        ({"prompt": "Q", "completion": "B", "label": False}, 1, "marks a completion as bad"),
+        ({"messages": [ASK, GOOD], "completion": "B"}, 2, "learned in place of 'completion'"),
+        ({"question": "Q", "response": "A", "system_prompt": "S"}, 2, "'system_prompt' is not part of the prompt"),
         ({"messages": [ASK, BAD, GOOD]}, 2, "follows no user's"),
         ({"prompt": [ASK, BAD], "completion": "A"}, 2, "ends in the assistant's turn"),
     ],
@@ -88,6 +92,7 @@ def test_the_response_key_wins():
         {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"chosen": json.dumps([ASK, GOOD]), "rejected": json.dumps([ASK, BAD])},
         {"prompt": "Q", "chosen": {"from": "gpt", "value": "A"}, "rejected": {"from": "gpt", "value": "B"}},
+        {"conversations": [{"from": "human", "value": "Q"}], "chosen": GOOD, "rejected": BAD},
         {"prompt": "Q", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]},
     ],
 )

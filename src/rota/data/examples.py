@@ -36,7 +36,11 @@ def read_demonstrations(source: str | Records, flag: str, keys: Keys, key: str |
         talk = None if key else _whole_conversation(fields, keys, where)
         # A field that is blank is not passed over for the next, which would hold another kind of response.
         name = next((name for name in names if name in map(plain_name, fields) or find(fields, [name])), None)
-        if talk:
+        if "completion" in map(plain_name, fields) and str(find(fields, ["label"]).get("label")).lower() == "false":
+            note("have the label false, which marks a completion as bad, and are left out")
+        elif talk:
+            if name in ("output", "completion", "response"):
+                note(f"end in the assistant's turn, which is learned in place of '{name}'. --response_key chooses")
             yield from _each_answer(talk, fields, where, note)
         elif name is None:
             raise RotaError(
@@ -64,6 +68,8 @@ def read_preferences(source: str | Records, flag: str, keys: Keys, warn: Warn) -
             if prompt != other:
                 raise RotaError(f"{where}: chosen and rejected should differ only in their last turn.")
             record, chosen, rejected = _after(_opening(fields, keys, prompt, where), fields, where), [better], [worse]
+        elif not keys.find_prompts(fields) and _is_conversation(talk := _parsed(fields.get("conversations"))):
+            record = _after(read_turns(talk, where), fields, where)
         elif not keys.prompt_key and (implied := _implied_prompt(fields, chosen, rejected)):
             note("have no prompt, so it is taken to be what chosen and rejected both start with")
             record = make_record({"instruction": implied}, where, Keys())
@@ -119,8 +125,10 @@ def _whole_conversation(fields: Fields, keys: Keys, where: str) -> Sequence[Fiel
             and len(talk) > 1
             and read_turns(talk, where)[-1]["role"] == "assistant"
         ):
-            # Only the last turn of a chosen conversation is known to be good.
-            return [{**turn, "weight": 0} for turn in talk[:-1]] + talk[-1:] if name == "chosen" else talk
+            if name != "chosen":
+                return talk
+            *prompt, answer = _opening(fields, keys, read_turns(talk, where), where)
+            return [*({**turn, "weight": 0} for turn in prompt), answer]  # only that is known to be good
     return None
 
 
@@ -144,7 +152,7 @@ def _opening(fields: Fields, keys: Keys, turns: list[dict[str, str]], where: str
 
 def _after(turns: Sequence[Fields], fields: Fields, where: str) -> Record:
     """The prompt that these turns make, with a system prompt that has a field of its own."""
-    system = [{"role": "system", "content": text} for text in find(fields, ["system"]).values()]
+    system = [{"role": "system", "content": text} for text in find(fields, ["system", "system_prompt"]).values()][:1]
     has_system = any(turn["role"] == "system" for turn in turns)
     return make_record({"messages": [*([] if has_system else system), *turns]}, where, Keys())
 

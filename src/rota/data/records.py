@@ -17,7 +17,7 @@ from rota.errors import RotaError, did_you_mean, first_few
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BEFORE_A_QUESTION = ("passage", "body", "context")
-_OFTEN_PART_OF_A_PROMPT = (*_BEFORE_A_QUESTION, "input", "system", "history", "choices", "options")
+_OFTEN_PART_OF_A_PROMPT = (*_BEFORE_A_QUESTION, "input", "system", "system_prompt", "history", "choices", "options")
 
 
 @dataclass(frozen=True, slots=True)
