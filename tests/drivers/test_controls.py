@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import statistics
 
 import pytest
@@ -162,6 +163,16 @@ def test_a_run_that_is_older_than_these_flags_resumes_as_their_defaults(train, t
         train(**flags, log_dir=log_dir, epochs=2, entropy_coef=1)
     resumed, unbroken = train(**flags, log_dir=log_dir, epochs=2), train(**flags, epochs=2)
     assert without(resumed.evaluations, "questions") == without(unbroken.evaluations, "questions")
+
+
+def test_a_run_that_is_older_than_best_gets_it_from_its_epochs(train, tmp_path):
+    flags = {"label_file": [{"instruction": "What", "label": "no such answer"}], "task": "exact"}
+    first = train(**flags, log_dir=tmp_path / "run")
+    (best := first.actor_dir.with_name("best")).unlink()
+    shutil.rmtree(best.with_name("round-00001"))
+    write_lines(first.log_dir / "evaluations.jsonl", without(first.evaluations, "round", "questions"))
+    train(**flags, log_dir=first.log_dir, epochs=2)
+    assert torch.equal(flat_adapter(best), flat_adapter(first.actor_dir))
 
 
 def test_a_run_refreshes_its_report_and_feeds_tensorboard_across_a_resume(train, tmp_path):

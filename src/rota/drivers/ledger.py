@@ -17,7 +17,7 @@ from rota.ppo.rewards import RewardScale
 from rota.report import console
 from rota.report.metrics import on_same_questions
 from rota.report.rollouts import buffer_file, rollout_records
-from rota.runtime.run_paths import LATEST, RunPaths, epoch_dir
+from rota.runtime.run_paths import BEST, LATEST, RunPaths, epoch_dir
 from rota.runtime.snapshot import PROMPTING_FLAGS, Provenance
 from rota.runtime.state import Progress
 from rota.stopping import StopWatcher
@@ -89,8 +89,7 @@ class Ledger(Books):
         line = {"epoch": epoch, "round": rounds, **evaluation.summary, "results_file": name, "questions": questions}
 
         def write() -> None:
-            if rounds and self._is_best(line):
-                self._folder.point_best(self.state.round_dir(rounds))
+            self._point_best(line)
             self._folder.write_results(name, evaluation.results)
 
         self._mesh.on_lead(write)
@@ -101,8 +100,15 @@ class Ledger(Books):
         epochs = self._plan.config.epochs if finished else None
         return result_of(self._plan.paths, epochs, self.progress.metrics, self.evaluations)
 
-    def _is_best(self, line: dict[str, Any]) -> bool:
+    def _point_best(self, newest: dict[str, Any]) -> None:
         """Of two that tie, the earlier has moved less. The untrained model is no checkpoint."""
-        key = "accuracy" if "accuracy" in line else "reward_mean"
-        rivals = [other for other in on_same_questions(self.evaluations, line) if other["round"] and key in other]
-        return key in line and all(line[key] > other[key] for other in rivals)
+        key, save_dir = "accuracy" if "accuracy" in newest else "reward_mean", self._plan.paths.actor_save_dir
+        if not (newest["round"] and key in newest):
+            return
+        rivals = [line for line in on_same_questions(self.evaluations, newest) if line["round"] and key in line]
+        best = max([*rivals, newest], key=lambda line: line[key])
+        round_dir, epoch = self.state.round_dir(best["round"]), epoch_dir(save_dir, best["epoch"])
+        if best is newest:
+            self._folder.point_best(round_dir / "actor", round_dir.name)
+        elif "questions" not in best and epoch.exists() and not (save_dir / BEST).exists():  # its release kept none
+            self._folder.point_best(epoch, round_dir.name)

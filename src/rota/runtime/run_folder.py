@@ -84,12 +84,12 @@ class RunFolder:
     def write_evaluations(self, evaluations: Sequence[Line]) -> None:
         durable.write_json_lines(self._log_dir / EVALUATIONS_FILE, evaluations)
 
-    def point_best(self, round_dir: Path) -> None:
-        """At a copy of the round's actor, since the saved state keeps only the newest rounds."""
+    def point_best(self, actor_dir: Path, name: str) -> None:
+        """At a copy of that name, since the saved state keeps only the newest rounds."""
         save_dir = self._paths.actor_save_dir
-        for path in (kept := save_dir / round_dir.name), save_dir / BEST:
+        for path in (kept := save_dir / name), save_dir / BEST:
             self._refuse_foreign(path)
-        durable.write(kept, partial(_copy_checkpoint, round_dir / "actor"))
+        durable.write(kept, partial(_copy_checkpoint, actor_dir))
         durable.write(save_dir / BEST, partial(_link_or_copy, kept.name, kept))
         for former in save_dir.glob("round-[0-9]*"):
             if former != kept and is_from_run(former, self._run_id):
