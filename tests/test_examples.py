@@ -1,5 +1,6 @@
 """The programs in examples/, on a tiny model."""
 
+import re
 import runpy
 
 import peft
@@ -80,3 +81,22 @@ def test_the_script_from_trl_gets_a_curve_for_each_of_its_five_functions(tmp_pat
     page = (tmp_path / "run" / "report.html").read_text()
     assert len(script["REWARD_FUNCS"]) == 5
     assert all(f'aria-label="{function.__name__} by round' in page for function in script["REWARD_FUNCS"])
+
+
+def test_a_player_who_heads_for_the_goal_always_wins_the_elevator():
+    for seed in range(20):
+        env = example("elevator")["Elevator"]()
+        goal, floor = map(int, re.findall(r"\d", env.reset({}, seed))[-2:])
+        for turn in range(1, 13):
+            observation, _, done, _, info = env.step(" up" if floor < goal else " down")
+            floor = int(observation)
+            assert done == (turn == 12)
+        assert info["success"]
+
+
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    calculator = example("calculator")["calculator"]
+    assert calculator(" (8090 + 880) * -722 - 1 / 2") == -6476340.5
+    for expression in "9 ** 9", "open('x')", "'a' * 3":
+        with pytest.raises(ValueError, match="is not arithmetic"):
+            calculator(expression)

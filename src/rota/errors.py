@@ -5,6 +5,8 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
+SKIP_ADVICE = "With --on_reward_error skip, the run leaves such samples out and goes on."
+
 
 class RotaError(Exception):
     """A problem that the user can mend. The message names the cause and the cure."""
@@ -28,6 +30,12 @@ class RewardError(FunctionError):
     """A source of reward has raised an exception, or has given something other than finite numbers."""
 
     flag = "reward_fn"
+
+
+class EnvError(FunctionError):
+    """An environment has raised an exception, has taken too long, or has returned something that cannot be used."""
+
+    flag = "env"
 
 
 class AdvantageError(FunctionError):

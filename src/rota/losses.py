@@ -3,7 +3,7 @@
 from rota.algorithms.aggregation import loss_weights
 from rota.algorithms.batch import LossBatch
 from rota.algorithms.kl import estimate_kl
-from rota.algorithms.losses import cispo, clipped_value, gspo, ppo_clip, probability_ratio, sft
+from rota.algorithms.losses import cispo, clipped_value, gspo, ppo_clip, probability_ratio, ratio_mask, sft
 
 __all__ = [
     "LossBatch",
@@ -14,5 +14,6 @@ __all__ = [
     "loss_weights",
     "ppo_clip",
     "probability_ratio",
+    "ratio_mask",
     "sft",
 ]

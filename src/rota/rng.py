@@ -16,6 +16,7 @@ class Purpose(IntEnum):
     RESPONSE_CHOICE = 6  # by epoch and record, where a record offers several
     RANDOM_MODEL = 7
     REPLACEMENT_PROMPT = 8  # by round, the prompt that is replaced, and attempt
+    EPISODE = 9  # by round, prompt and repeat
 
 
 def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

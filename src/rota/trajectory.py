@@ -2,13 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
-from typing import Any, Self
+from itertools import accumulate, compress, groupby
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
 from rota.errors import RotaError
+
+Message = dict[str, Any]  # of a chat, with at least `role` and `content`
+Ending = Literal["done", "out_of_turns", "out_of_tokens", "failed"]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What happened in a trajectory that was played in an environment or with tools."""
+
+    prompt: str | list[Message] | None  # that the environment's `reset` gave in place of the record's
+    messages: list[Message]  # all that followed the prompt: the policy's turns, the observations, and tools' results
+    turn_lengths: list[int]  # the number of actions in each of the policy's turns
+    rewards: list[float]  # the environment's, for each of those turns
+    ending: Ending
+    won: bool = False
+    failure: str | None = None  # why it cannot be trained on, as a sentence
+    # If a limit has cut an environment's episode off: the tokens that would have come before the next action.
+    next_tokens: list[int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +44,9 @@ class Trajectory:
     tokens: list[int]  # all of them, with the prompt and any stop token
     action_mask: list[bool]  # for each token, whether it is an action
     logprobs: Tensor | None = None  # the sampler's, after temperature and before any truncation; None if not sampled
-    text: str = ""  # the response, without its stop token, and up to the end of any stop string
+    text: str = ""  # the response or the last turn, without its stop token, and up to the end of any stop string
     group: int = 0  # the index of its prompt among those that were sampled together
-    finished: bool = True  # False if it was cut off at the length limit
+    finished: bool = True  # False if it was cut off at a limit on its length or its turns
     entropies: Tensor | None = None  # of the distributions that the actions were drawn from
     temperature: float = 1.0  # of the sampler; later log-probabilities are computed at the same temperature
     round: int = 0  # which call of the sampler made it; groups of different rounds are never compared
@@ -37,6 +55,7 @@ class Trajectory:
     untruncated_tokens: list[int] | None = None
     untruncated_logprobs: Tensor | None = None
     values: Tensor | None = None  # the sampler's estimate before each action, if it has a shared value head
+    episode: Episode | None = None  # if it was sampled with an environment or with tools
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens", _as_list(self.tokens))
@@ -72,6 +91,31 @@ class Trajectory:
     def actions(self) -> list[int]:
         """The tokens that are actions."""
         return list(compress(self.tokens, self.action_mask))
+
+    @property
+    def turn_lengths(self) -> list[int]:
+        """The number of actions in each of the policy's turns."""
+        if self.episode:  # an observation may be empty, so that two turns touch
+            return self.episode.turn_lengths
+        return [len(list(run)) for is_action, run in groupby(self.action_mask) if is_action]
+
+    @property
+    def action_rewards(self) -> Tensor:
+        """The environment's rewards with one entry per action. A turn's reward is on its last action."""
+        rewards = torch.zeros(self.num_actions)
+        if self.episode:
+            rewards[[end - 1 for end in accumulate(self.turn_lengths)]] = torch.tensor(self.episode.rewards)
+        return rewards
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it is an episode that could not be played, and so must not be trained on."""
+        return bool(self.episode and self.episode.failure)
+
+    @property
+    def next_tokens(self) -> list[int] | None:
+        """The observation after the last action, if a limit has cut an environment's episode off there."""
+        return self.episode.next_tokens if self.episode else None
 
     @property
     def prompt_ids(self) -> list[int]:

@@ -1,5 +1,8 @@
+import pytest
+
 from rota.cli.main import main
 from tests.support.checkpoints import read_lines
+from tests.support.runs import rollouts
 
 
 def test_the_demo_takes_train_flags_and_never_reuses_a_folder(tmp_path, actor_dir, monkeypatch, capsys):
@@ -14,3 +17,15 @@ def test_the_demo_takes_train_flags_and_never_reuses_a_folder(tmp_path, actor_di
     assert "not arithmetic" in out
     assert "The adapter is in runs/demo-2/actor/epoch-1" in out
     assert (tmp_path / "runs/demo-2/actor/epoch-1/adapter_model.safetensors").is_file()
+
+
+@pytest.mark.parametrize(
+    ("flags", "critic"), [([], "shared"), (["--critic=separate"], "separate"), (["--algorithm=grpo"], None)]
+)
+def test_the_game_is_played_on_its_held_out_ranges(tmp_path, actor_dir, monkeypatch, capsys, flags, critic):
+    monkeypatch.chdir(tmp_path)
+    assert main(["demo", "--game", f"--actor_ckpt_dir={actor_dir}", "--prompts_per_epoch=8", *flags]) == 0
+    assert "Held-out games won: 0.0% before, 0.0% after (162 games)" in capsys.readouterr().out
+    files = {path.name for path in (tmp_path / "runs/game").rglob("*")}
+    assert ("value_head.safetensors" in files, "critic" in files) == (critic == "shared", critic == "separate")
+    assert all(row["instruction"].startswith("Guess my number") for row in rollouts(tmp_path / "runs/game"))

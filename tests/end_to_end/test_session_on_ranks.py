@@ -8,6 +8,7 @@ from tests.support.runs import assert_same_training
 LOOP = """
 import os, sys
 import rota
+from tests.support.environments import Counter
 
 model, out, tensor_parallel_size = sys.argv[1:]
 rank = int(os.environ.get("RANK", 0))
@@ -15,6 +16,16 @@ rank = int(os.environ.get("RANK", 0))
 def fails_on_one_trajectory(batch):
     assert 0 not in batch.sequence
     return batch.logprobs
+
+class Noisy(Counter):
+    # Only the first rank of a tensor-parallel group may be listened to.
+    def reset(self, record, seed):
+        assert not record.get("fails")
+        return super().reset(record, seed)
+
+    def step(self, text):
+        observation, reward, done = super().step(text)
+        return observation + " is" * (rank if tensor_parallel_size == "2" else 0), reward, done
 
 def report(call):
     try:
@@ -30,6 +41,9 @@ with rota.Session(device="cpu", tensor_parallel_size=int(tensor_parallel_size)) 
     report(lambda: policy.update(trajectories, fails_on_one_trajectory, lr=1e-2))
     policy.update(trajectories, rota.losses.ppo_clip, lr=1e-2, advantages=[1, -1, 2, 0, -2, 1])
     policy.update(trajectories[:1], rota.losses.sft, lr=1e-2)  # one replica has nothing to do
+    report(lambda: policy.sample([{}, {"fails": True}], env=Noisy, max_new_tokens=3))
+    episodes = policy.sample([{}] * 3, env=Noisy, max_new_tokens=3)
+    policy.update(episodes, rota.losses.ppo_clip, lr=1e-2, advantages=[t.action_rewards for t in episodes])
     policy.save(f"{out}/trained")
 """
 
@@ -43,4 +57,5 @@ def test_every_rank_hears_of_a_mistake_and_then_trains_as_one_rank_does(actor_di
     for rank in 0, 1:
         assert f"Rank {rank}: The ranks were given different prompts." in printed
         assert f"Rank {rank}: The loss fails_on_one_trajectory raised AssertionError" in printed
+        assert f"Rank {rank}: At the start of prompts[1]" in printed
     assert_same_training(tmp_path / "two/trained", tmp_path / "one/trained", tmp_path / "one/start")

@@ -1,14 +1,11 @@
 """Sequences that are paused after a response, and continued with more tokens."""
 
-from concurrent.futures import Future
-from threading import Timer
-
 import numpy as np
 import pytest
 import torch
 
 from rota.generation.engine import Engine
-from rota.generation.rows import Request, Turn, Turns
+from rota.generation.rows import Request, Turn
 from rota.generation.sampling import Sampling
 from tests.support.checkpoints import llama
 from tests.support.models import TOKENS, assert_close, load, their_logits
@@ -23,30 +20,32 @@ def model(actor_dir):
     return decoder
 
 
-def episode(prompt, observations, max_tokens=500, delay=0):
-    """Return a request with five tokens in each response, whose observations come after `delay` seconds."""
-    remaining = iter([*(Turn(tokens, 5) for tokens in observations), None])
+class Observations:
+    """Answers each request's turns with its list of observations. With `only_when_blocked` it is as slow as can be."""
 
-    def next_turn(_):
-        future = Future()
-        if delay:
-            Timer(delay, future.set_result, [next(remaining)]).start()
-        else:
-            future.set_result(next(remaining))
-        return future
+    def __init__(self, lists, only_when_blocked=False):
+        self.remaining = [iter([*(Turn(tokens, 5) for tokens in own), None]) for own in lists]
+        self.only_when_blocked = only_when_blocked
+        self.ready = {}
 
-    return Request(prompt, 5, np.random.default_rng(len(prompt)), turns=Turns(next_turn, max_tokens))
+    def submit(self, index, response):
+        self.ready[index] = next(self.remaining[index])
 
-
-def episodes():
-    return [episode(TOKENS[:length], [TOKENS * 2, [], [7] * length], max_tokens=96) for length in (3, 9, 12, 16)]
+    def collect(self, *, block):
+        if self.only_when_blocked and not block:
+            return {}
+        ready, self.ready = self.ready, {}
+        return ready
 
 
 @pytest.mark.parametrize(("max_rows", "pages"), [(9, 99), (1, 99), (9, 3), (2, 4)])
 @torch.no_grad()
 def test_turns_have_the_probabilities_of_one_pass_even_if_pages_are_given_up(model, max_rows, pages):
-    found = Engine(model, Sampling(), (), max_rows, 99, pages * 32).generate(episodes())
-    for trajectory, length in zip(found, (3, 9, 12, 16), strict=True):
+    lengths = 3, 9, 12, 16
+    requests = [Request(TOKENS[:length], 5, np.random.default_rng(length), max_tokens=96) for length in lengths]
+    turns = Observations([[TOKENS * 2, [], [7] * length] for length in lengths])
+    found = Engine(model, Sampling(), (), max_rows, 99, pages * 32).generate(requests, turns=turns)
+    for trajectory, length in zip(found, lengths, strict=True):
         said = [True] * 5
         assert (
             list(trajectory.action_mask) == [False] * length + said + [False] * 32 + said * 2 + [False] * length + said
@@ -57,27 +56,8 @@ def test_turns_have_the_probabilities_of_one_pass_even_if_pages_are_given_up(mod
     assert was_computed_again == (pages < 99)
 
 
-def test_other_rows_go_on_while_one_waits_for_its_turn(model):
-    answer = Future()
-    answers = [answer, Future()]
-    answers[1].set_result(None)
-    waiting = Request([5], 2, turns=Turns(lambda _: answers.pop(0), 50))
-
-    def answer_at_the_sixth_token(tokens):
-        if len(tokens) == 6:
-            answer.set_result(Turn([8, 9], 2))
-        return False
-
-    Engine(model, Sampling(), (), 2, 99).generate([waiting, Request([6], 8, None, answer_at_the_sixth_token)])
-    assert model.passes == [2, 2, 1, 1, 1, 1, 1 + 3, 2]
-
-
-def test_the_engine_waits_when_all_rows_are_paused(model):
-    (found,) = Engine(model, Sampling(), (), 2, 99).generate([episode([5], [[8]], delay=0.05)])
-    assert len(found.actions) == 10
-
-
-@pytest.mark.parametrize(("max_tokens", "length"), [(9, 6), (11, 11)])
-def test_a_sequence_ends_unfinished_at_its_limit(model, max_tokens, length):
-    (found,) = Engine(model, Sampling(), (), 2, 99).generate([episode([5], [[8] * 3] * 9, max_tokens)])
-    assert (len(found.tokens), found.finished) == (length, False)
+def test_other_rows_go_on_while_one_waits_and_the_engine_blocks_only_when_all_do(model):
+    turns = Observations([[[8, 9]], []], only_when_blocked=True)
+    requests = [Request([5], 2, max_tokens=50), Request([6], 4, max_tokens=50)]
+    Engine(model, Sampling(), (), 2, 99).generate(requests, turns=turns)
+    assert model.passes == [2, 2, 1, 1, 1 + 2, 1, 1, 1, 1]

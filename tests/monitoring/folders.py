@@ -63,6 +63,19 @@ def rollout(ids, **changes):
     return record | {"response_ids": ids} | per_token | changes
 
 
+def episode(turns, observations, group=0, **changes):
+    """Return the rollout of an episode in which each byte is a token, and each turn has its number as its advantage."""
+    encode = byte_tokenizer().encode_bare
+    record = {"response_ids": [], "action_mask": [], "advantages": [], "messages": []}
+    for number, (said, heard) in enumerate(zip(turns, observations, strict=True), 1):
+        record["response_ids"] += encode(said + heard)
+        record["action_mask"] += [True] * len(said) + [False] * len(heard)
+        record["advantages"] += [number] * len(said)
+        record["messages"] += [{"role": "assistant", "content": said}, {"role": "user", "content": heard}]
+    per_turn = {"turn_lengths": list(map(len, turns)), "turn_rewards": [0.5] * len(turns)}
+    return {"instruction": "Play", "reward": 1.0, "finished": True, "group": group, **record, **per_turn, **changes}
+
+
 def write_run(folder, metrics=(), evaluations=None, rollouts=None, **settings):
     """Write a run's folder. `evaluations` and `rollouts` map the numbers of some rounds to their records."""
     (folder / "rollouts").mkdir(parents=True)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from rota.monitoring.html import render_report
-from tests.monitoring.folders import HOSTILE, byte_tokenizer, lines, result, rollout, write_run
+from tests.monitoring.folders import HOSTILE, byte_tokenizer, episode, lines, result, rollout, write_run
 
 pytestmark = pytest.mark.browser
 
@@ -100,6 +100,22 @@ def test_the_switch_changes_what_the_colours_show(page):
     low, high, middle = (colour[3] for colour in choose("Value"))
     assert low < middle < high
     assert hues(choose("Advantage")) == ["blue", "grey", "orange"]
+
+
+def test_a_groups_episodes_stand_side_by_side_and_turn_by_turn(browser, tmp_path):
+    alike = [episode(["x"], ["y"], group=0)] * 2
+    group = [episode(["a", "b"], [HOSTILE, "won"], group=1, reward=2), episode(["c"] * 20, ["no"] * 20, group=1)]
+    folder = write_run(tmp_path, lines(turns=[2]), rollouts={1: [*alike, *group]})
+    (folder / "report.html").write_text(render_report(folder, byte_tokenizer()), encoding="utf-8")
+    browser.get((folder / "report.html").as_uri())
+    (left, top), (right, other_top) = each(browser, ".group .card", "[e.offsetLeft, e.offsetTop]")
+    assert (left < right, top) == (True, other_top)
+    first = ".group .card:first-child"
+    assert each(browser, f"{first} .turn .text", "e.lastChild.textContent") == ["a", HOSTILE, "b", "won"]
+    assert each(browser, f"{first} .tokens span", "e.title") == ["advantage 1.000", "advantage 2.000"]
+    assert backgrounds(browser, ".observation")[0] != backgrounds(browser, ".group .card")[0]
+    assert each(browser, ".group .muted", "e.textContent") == ["4 more turns"]
+    assert each(browser, "script, img", "e.outerHTML") == []
 
 
 def test_it_fits_a_phone_in_light_and_dark(page):

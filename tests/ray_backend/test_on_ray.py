@@ -27,6 +27,7 @@ from rota.rewards.scaling import RewardScale
 from rota.trainer.plan import make_plan
 from tests.support import hooks
 from tests.support.checkpoints import llama, questions, read_lines, save
+from tests.support.environments import Endless
 from tests.support.families import FAMILIES, tiny
 from tests.support.gptq import gptq_state, wide_llama
 from tests.support.judge_server import judge_server
@@ -57,6 +58,14 @@ def test_workers_get_a_generators_records_template_variables_and_stop_strings(fl
     result = rota.detached(**flags | {"train_file": (record for record in questions(14))}, max_staleness=0)
     assert_trains_as_the_sequential_loop(result, flags)
     assert any(row["finished"] and row["output"].endswith(("1", "s")) for row in rollouts(result.log_dir))
+
+
+def test_workers_play_episodes_as_the_sequential_loop_does(flags):
+    flags |= {"env": Endless, "max_turns": 3, "reward_fn": None, "train_file": None, "label_file": "seeds:2"}
+    flags |= {"max_rounds": 2, "max_new_tokens": 3, "discount_by": "turn", "gamma": 0.5}
+    result = rota.detached(**flags, max_staleness=0)
+    assert_trains_as_the_sequential_loop(result, flags)
+    assert [line["turns"] for line in (*result.metrics, *result.evaluations)] == [3] * 4
 
 
 def test_one_maker_and_one_trainer_without_staleness_are_the_sequential_loop(flags, tmp_path, capsys):

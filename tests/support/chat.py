@@ -1,10 +1,13 @@
 """A tiny chat model whose tokenizer has a token for each byte, and the tokens that the commands would train it on."""
 
+from datetime import date
+
 import tokenizers
 import transformers
 
 from rota.config.resolve import resolve, resolve_config
 from rota.config.supervised import DpoConfig, RewardModelConfig, SftConfig
+from rota.data.tokenizers import HuggingFaceTokenizer
 from rota.trainer.plan import make_plan
 from rota.trainer.supervised.dpo import DpoTask
 from rota.trainer.supervised.plan import make_supervised_plan
@@ -35,6 +38,13 @@ def byte_tokenizer(chat_template=None, special=()):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<|open|>", eos_token="<|close|>", chat_template=chat_template
     )
+
+
+def wrapped(tokenizer):
+    """Return a tokenizer of transformers as Rota loads it."""
+    ours = HuggingFaceTokenizer(None, tokenizer)
+    ours.today = date(2025, 1, 1)
+    return ours
 
 
 def chat_model(folder, chat_template=None, special=()):

@@ -19,6 +19,7 @@ from rota.trajectory import Trajectory
 _SMALLEST_STD = 1e-5
 
 Scaling = Literal["group", "batch", "none"]
+DiscountBy = Literal["token", "turn"]
 
 
 def grpo(trajectories: Sequence[Trajectory], rewards: Column, scale_advantages: Scaling = "group") -> list[float]:
@@ -37,10 +38,17 @@ def rloo(trajectories: Sequence[Trajectory], rewards: Column, scale_advantages: 
 
 
 def reinforce_pp(
-    trajectories: Sequence[Trajectory], rewards: Column, gamma: float = 1.0, action_rewards: Column | None = None
+    trajectories: Sequence[Trajectory],
+    rewards: Column,
+    gamma: float = 1.0,
+    action_rewards: Column | None = None,
+    *,
+    discount_by: DiscountBy = "token",
+    whiten_advantages: bool = True,
 ) -> list[Tensor]:
     """Return REINFORCE++'s advantages: the discounted sum of the rewards from each action on, after `whiten`."""
-    return whitened_gae(trajectories, rewards, [0.0] * len(trajectories), gamma, 1.0, action_rewards)
+    returns = gae(trajectories, rewards, [0.0] * len(trajectories), gamma, 1.0, action_rewards, discount_by=discount_by)
+    return whiten(returns) if whiten_advantages else returns
 
 
 def immediate(trajectories: Sequence[Trajectory], rewards: Column, action_rewards: Column) -> list[Tensor]:
@@ -56,13 +64,11 @@ def within_groups(
     A group whose rewards are all equal, up to rounding, says nothing about which response is better. It gets zeros.
     """
     totals = _totals(trajectories, rewards)
-    groups = defaultdict(list)
-    for index, trajectory in enumerate(trajectories):
-        groups[trajectory.round, trajectory.group].append(index)
+    groups = _groups(trajectories)
     if len(groups) == len(trajectories):
         raise RotaError("Group advantages compare the samples of a prompt, but no prompt has two. Sample more of each.")
     advantages = torch.zeros_like(totals)
-    for members in groups.values():
+    for members in groups:
         if varies(totals[members]):
             advantages[members] = torch.as_tensor(compare(totals[members]), dtype=totals.dtype)
     return advantages.tolist()
@@ -75,17 +81,28 @@ def gae(
     gamma: float = 1.0,
     gae_lambda: float = 1.0,
     action_rewards: Column | None = None,
+    *,
+    discount_by: DiscountBy = "token",
+    final_values: Sequence[float] | None = None,
 ) -> list[Tensor]:
     """Return generalised advantage estimates. Adding `values` to them gives the returns that a critic is trained on.
 
     A trajectory's reward is earned at its last action, unless `action_rewards` says how it is spread over the actions.
-    Tokens that are not actions are stepped over. Nothing is earned after the last action, even if it was cut off.
+    Tokens that are not actions are stepped over. With `discount_by="turn"`, gamma and lambda apply only between turns.
+    Nothing is earned after the last action, unless `final_values` has the value of the state that follows it.
     """
+    if discount_by not in ("token", "turn"):
+        raise RotaError(f"discount_by should be token or turn, but is {discount_by!r}.")
+    finals = read_column(
+        "final_values", [0.0] * len(trajectories) if final_values is None else final_values, trajectories
+    )
     earned = read_column("rewards", rewards if action_rewards is None else action_rewards, trajectories)
     advantages = []
-    for reward, value in zip(earned, on_every_action("values", values, trajectories), strict=True):
+    rows = zip(trajectories, earned, on_every_action("values", values, trajectories), finals, strict=True)
+    for trajectory, reward, value, final_value in rows:
         per_action = reward if reward.ndim else on_last_action(reward.item(), len(value))
-        advantages.append(_gae_of_one(per_action, value, gamma, gae_lambda))
+        step_lengths = trajectory.turn_lengths if discount_by == "turn" else [1] * len(value)
+        advantages.append(_gae_of_one(per_action, value, final_value.item(), step_lengths, gamma, gae_lambda))
     return advantages
 
 
@@ -96,9 +113,33 @@ def whitened_gae(
     gamma: float = 1.0,
     gae_lambda: float = 1.0,
     action_rewards: Column | None = None,
+    *,
+    discount_by: DiscountBy = "token",
+    final_values: Sequence[float] | None = None,
+    whiten_advantages: bool = True,
 ) -> list[Tensor]:
     """Return PPO's advantages, which are those of `gae` after `whiten`."""
-    return whiten(gae(trajectories, rewards, values, gamma, gae_lambda, action_rewards))
+    advantages = gae(
+        trajectories,
+        rewards,
+        values,
+        gamma,
+        gae_lambda,
+        action_rewards,
+        discount_by=discount_by,
+        final_values=final_values,
+    )
+    return whiten(advantages) if whiten_advantages else advantages
+
+
+def minus_mean_return(trajectories: Sequence[Trajectory], returns: Sequence[Tensor]) -> list[Tensor]:
+    """Return each action's return minus the mean return of its group, or of all trajectories if it is alone in it."""
+    means = torch.stack([row.mean() for row in returns])
+    baselines = means.mean().repeat(len(means))
+    for members in _groups(trajectories):
+        if len(members) > 1:
+            baselines[members] = means[members].mean()
+    return [row - baseline for row, baseline in zip(returns, baselines, strict=True)]
 
 
 def whiten(advantages: Column) -> list[Tensor]:
@@ -125,14 +166,26 @@ def varies(numbers: Tensor) -> bool:
     return numbers.std(correction=0).item() > _SMALLEST_STD * max(1.0, abs(numbers.mean().item()))
 
 
-def _gae_of_one(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
-    next_values = torch.zeros_like(values)
+def _groups(trajectories: Sequence[Trajectory]) -> list[list[int]]:
+    """Return the indices of the trajectories in each group."""
+    groups = defaultdict(list)
+    for index, trajectory in enumerate(trajectories):
+        groups[trajectory.round, trajectory.group].append(index)
+    return list(groups.values())
+
+
+def _gae_of_one(
+    rewards: Tensor, values: Tensor, final_value: float, step_lengths: Sequence[int], gamma: float, gae_lambda: float
+) -> Tensor:
+    """Return one trajectory's advantages. Gamma and lambda apply after each step, which is a token or a turn."""
+    ends_step = [at == length - 1 for length in step_lengths for at in range(length)]
+    next_values = torch.full_like(values, final_value)
     next_values[:-1] = values[1:]
-    deltas = rewards + gamma * next_values - values
+    deltas = rewards + torch.tensor([gamma if ends else 1.0 for ends in ends_step]) * next_values - values
     advantages = []
     running = 0.0
-    for delta in reversed(deltas.tolist()):
-        running = delta + gamma * gae_lambda * running
+    for delta, ends in zip(reversed(deltas.tolist()), reversed(ends_step), strict=True):
+        running = delta + (gamma * gae_lambda if ends else 1.0) * running
         advantages.append(running)
     return torch.tensor(advantages[::-1])
 

@@ -38,6 +38,17 @@ def cispo(batch: LossBatch, clip_range_high: float = 4.0) -> Tensor:
     return -ratio.clamp(max=1 + clip_range_high) * batch.advantages * batch.logprobs
 
 
+def ratio_mask(batch: LossBatch, clip_range: float = 0.2, clip_range_high: float | None = None) -> Tensor:
+    """Return `-r A log p` with no gradient through r, and 0 wherever r is outside `[1 - e, 1 + e]`.
+
+    `ppo_clip` keeps the gradient of an action whose ratio has moved against its advantage. This loss drops both sides.
+    """
+    ratio = probability_ratio(batch).detach()
+    is_inside = ratio == ratio.clamp(1 - clip_range, 1 + (clip_range_high or clip_range))
+    batch.log("clip_fraction", ~is_inside)
+    return -(ratio * is_inside) * batch.advantages * batch.logprobs
+
+
 def clipped_value(batch: LossBatch, value_clip: float = 0.2) -> Tensor:
     """Return PPO's clipped value loss for a critic. It needs the columns `returns` and `old_values`."""
     clipped = batch.values.clamp(batch.old_values - value_clip, batch.old_values + value_clip)
@@ -56,7 +67,8 @@ def probability_ratio(batch: LossBatch) -> Tensor:
 
 def is_zero_without_advantage(loss: Function) -> bool:
     """Return whether a loss is known to be 0, with no gradient, wherever the advantage is 0."""
-    return without_partials(loss) in (ppo_clip, gspo, cispo) or getattr(loss, "is_zero_without_advantage", False)
+    is_built_in = without_partials(loss) in (ppo_clip, gspo, cispo, ratio_mask)
+    return is_built_in or getattr(loss, "is_zero_without_advantage", False)
 
 
 def _clipped_loss(batch: LossBatch, ratio: Tensor, low: float, high: float) -> Tensor:

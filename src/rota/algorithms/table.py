@@ -44,6 +44,8 @@ ALGORITHMS = {
     ),
 }
 
+POLICY_LOSSES = ("ppo_clip", "gspo", "cispo", "ratio_mask")
+
 # The clip ranges that suit a loss, whichever algorithm it is used with.
 LOSS_DEFAULTS: Mapping[str, Mapping[str, float]] = {
     "gspo": {"clip_range": 3e-4, "clip_range_high": 4e-4},

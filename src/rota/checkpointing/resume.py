@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from rota.checkpointing.run_record import RunRecord
 from rota.checkpointing.serialization import Progress
 from rota.checkpointing.state import SavedState
+from rota.config.groups.episodes import EPISODE_FLAGS
 from rota.config.groups.run import RunFlags
 from rota.config.train import FUNCTION_FLAGS, TrainConfig
 from rota.engine.loading import Pins
@@ -137,8 +138,8 @@ def _allowed_changes(config: RunFlags, earlier: RunRecord) -> set[str]:
 
 
 def _still_valid(phases: list[str], changes: Mapping[str, str], record: RunRecord) -> tuple[str, ...]:
-    """Return the saved phases that the changes leave valid. The samples always are, and all others need them."""
-    if "sample" not in phases:
+    """Return the saved phases that the changes leave valid. All others need the samples."""
+    if "sample" not in phases or changes.keys() & set(EPISODE_FLAGS):
         return ()
     if not changes:
         return tuple(phases)

@@ -29,6 +29,7 @@ class RunRecord(BaseModel):
     reward_fn_failed: bool = False
     advantage_fn_failed: bool = False
     loss_fn_failed: bool = False
+    env_failed: bool = False
 
     @classmethod
     def read(cls, state_dir: Path) -> Self | None:
@@ -41,7 +42,7 @@ class RunRecord(BaseModel):
         return self.model_copy(update={f"{flag}_failed": True})
 
     def has_failed(self, flag: str) -> bool:
-        return getattr(self, f"{flag}_failed")
+        return getattr(self, f"{flag}_failed", False)  # a tool never stops a run
 
     def changes_since(self, earlier: Self) -> dict[str, str]:
         """Return a sentence for each flag that differs. A setting that only one of the two has is no change."""

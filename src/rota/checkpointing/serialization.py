@@ -15,7 +15,7 @@ from rota.algorithms.experience import Experience
 from rota.checkpointing.history import HistoryPrefix
 from rota.rewards.reward import Score
 from rota.rewards.scaling import RewardScale
-from rota.trajectory import Trajectory
+from rota.trajectory import Episode, Trajectory
 
 CONTENT_FILE = "content.pt"
 
@@ -72,6 +72,18 @@ def _encode(value: Any) -> Any:
                 **mask,
                 **(untruncated if value.untruncated_tokens else {}),
                 **({} if value.values is None else {"sampler_values": value.values}),
+                **({} if value.episode is None else {"episode": _encode(value.episode)}),
+            }
+        case Episode():
+            return "episode", {
+                "prompt": value.prompt,
+                "messages": value.messages,
+                "turn_lengths": value.turn_lengths,
+                "rewards": value.rewards,
+                "ending": value.ending,
+                "won": value.won,
+                "failure": value.failure,
+                "next_tokens": value.next_tokens,
             }
         case Experience():
             return "experience", {
@@ -116,6 +128,18 @@ def _decode(stored: Any) -> Any:
                 untruncated_tokens=parts.get("untruncated_tokens"),
                 untruncated_logprobs=parts.get("untruncated"),
                 values=parts.get("sampler_values"),
+                episode=_decode(parts.get("episode")),
+            )
+        case "episode", parts:
+            return Episode(
+                prompt=parts["prompt"],
+                messages=parts["messages"],
+                turn_lengths=parts["turn_lengths"],
+                rewards=parts["rewards"],
+                ending=parts["ending"],
+                won=parts["won"],
+                failure=parts["failure"],
+                next_tokens=parts["next_tokens"],
             )
         case "experience", parts:
             return Experience(

@@ -66,14 +66,16 @@ once, trains nothing and writes nothing."""
 
 EVALUATE_USAGE = """\
 usage: rota evaluate --ckpt_dir MODEL --task TASK --label_file FILE --log_dir FOLDER [FLAGS]
+       rota evaluate --ckpt_dir MODEL --env ENVIRONMENT --log_dir FOLDER [FLAGS]
 
-Grade a model's greedy answers. One of Rota's checkpoints is prompted as in its training, unless flags say otherwise."""
+Grade a model's greedy answers, or count the episodes that it wins. One of Rota's checkpoints is prompted as in its
+training, unless flags say otherwise."""
 
 DEMO_USAGE = """\
-usage: rota demo [FLAGS]
+usage: rota demo [--game] [FLAGS]
 
-Train a small model with PPO on built-in arithmetic questions. Every flag of `rota train` works here too,
-and with --detached those of `rota detached`."""
+Train a small model with PPO on built-in arithmetic questions, or with --game on a guessing game of four turns.
+Every flag of `rota train` works here too, and with --detached those of `rota detached`."""
 
 EXPORT_USAGE = """\
 usage: rota export --ckpt_dir EPOCH_DIR --out_dir FOLDER --format hf|peft|meta [--shards N]

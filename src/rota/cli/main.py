@@ -11,7 +11,7 @@ import rota
 from rota.cli import help as help_text
 from rota.cli.arguments import collect_flags
 from rota.config.colossal import DetachedFlags, detached_job
-from rota.config.demo import DEMO_DEFAULTS, demo_config
+from rota.config.demo import DEMO_DEFAULTS, GAME_DEFAULTS, demo_config, game_config
 from rota.config.detached import DetachedConfig
 from rota.config.doctor import DoctorConfig
 from rota.config.evaluate import EvaluateConfig
@@ -44,7 +44,8 @@ def _train(words: Sequence[str]) -> None:
 
 def _demo(words: Sequence[str]) -> None:
     kind = DetachedConfig if "--detached" in words else TrainConfig
-    config = demo_config(collect_flags([word for word in words if word != "--detached"], kind, by_position=False), kind)
+    flags = collect_flags([word for word in words if word not in ("--detached", "--game")], kind, by_position=False)
+    config = (game_config if "--game" in words else demo_config)(flags, kind)
     with _watching(config) as watcher:
         from rota.commands.demo import run_demo
 
@@ -168,6 +169,7 @@ def _dispatch(name: str = "--help", *words: str) -> None:
     else:
         run, describe = _COMMANDS[name]
         if "--help" in words or "-h" in words:
-            print(describe())
+            is_game = name == "demo" and "--game" in words
+            print(help_text.flag_help(help_text.DEMO_USAGE, defaults=GAME_DEFAULTS) if is_game else describe())
         else:
             run(words)

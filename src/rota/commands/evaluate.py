@@ -13,12 +13,14 @@ from rota.engine.budgets import PlannedModel, Workload
 from rota.engine.loading import Pins, find_tokenizer, open_policy, sampling_stop_ids
 from rota.engine.session import Session
 from rota.engine.size_checks import check_cache
+from rota.environments.rules import load_episode_functions, longest_sequence, make_rules, with_held_out_seeds
+from rota.environments.tools import tool_schemas
 from rota.errors import explaining_paths
 from rota.log import logger
 from rota.monitoring import console
 from rota.parallel.device import choose_device, choose_dtype
 from rota.parallel.mesh import open_mesh, world_size
-from rota.rollout.evaluation import Evaluation, answer_greedily, grade_answers
+from rota.rollout.evaluation import Evaluation, answer_greedily, count_wins, grade_answers
 from rota.run_dir import atomic
 from rota.run_dir.paths import check_can_be_made
 from rota.trainer import data_checks, label_checks
@@ -40,27 +42,34 @@ def evaluate(config: EvaluateConfig) -> None:
         config, pins = _as_trained(config, pins, checkpoint)
         records = data_checks.read(config, "label_file", pins)
         bad_labels = label_checks.find_bad_labels(config, "label_file", records)
-        report_unused_fields(records, "label_file")
+        report_unused_fields(records, "label_file", passes_all=bool(config.env))
+        functions = load_episode_functions(config)
         tokenizer = find_tokenizer(config.tokenizer_path, checkpoint, config.ckpt_dir, pins)
-        prompt_format = choose_format(config, tokenizer)
+        prompt_format = choose_format(config, tokenizer).with_tools(tool_schemas(functions["tools"]))
         stops = sampling_stop_ids(prompt_format, checkpoint)
-        max_seq_len = config.settled_max_seq_len(spec.context)
+        max_seq_len = config.settled_max_seq_len(spec.context, has_episodes=config.has_episodes)
+        model_type = checkpoint.base.model_type
+        rules = make_rules(config, functions, prompt_format, model_type, stops, config.max_new_tokens, max_seq_len)
         prompts = encode_prompts(records, prompt_format, max_seq_len, config.max_new_tokens, config.stop)
-    prompts = label_checks.without_labels(prompts, bad_labels)
+    prompts = with_held_out_seeds(label_checks.without_labels(prompts, bad_labels))
     data_checks.warn_of_misread_prompts(prompts, prompt_format)
     data_checks.check_prompts(prompts, spec.vocab_size, max_seq_len, data_checks.UNANSWERED)
     answerable = [prompt for prompt in prompts if prompt.max_new_tokens > 0]
-    data_checks.check_contexts(answerable, {"model": spec})
+    longest = longest_sequence(answerable, rules)
+    data_checks.check_contexts(longest, {"model": spec})
     logger.info("\n".join([f"model   {describe_model(checkpoint)}", *describe_prompts(answerable, tokenizer, stops)]))
 
-    longest = max(len(prompt.ids) + prompt.max_new_tokens for prompt in answerable)
     workload = Workload(session_config(config), [PlannedModel(checkpoint)], choose_dtype(config.dtype, device), longest)
     layout = choose_layout(workload, device, world_size(), {"model": spec.splittable_heads})
     workload = replace(workload, config=workload.config.with_buffer_size(layout.max_buffer_size))
     check_cache(longest, spec, workload.dtype, device, layout.tensor_size)
     with open_mesh(device, layout.tensor_size) as mesh, Session.for_workload(workload, mesh) as session:
         policy = session.add_frozen("model", checkpoint.base, checkpoint.adapter.as_policy(), prompt_format, stops)
-        evaluation = grade_answers(config.task, prompts, answer_greedily(policy, prompts), session.context)
+        responses = answer_greedily(policy, prompts, rules)
+        if config.task:
+            evaluation = grade_answers(config.task, prompts, responses, session.context)
+        else:
+            evaluation = count_wins(prompts, responses)
         console.log_evaluation("Evaluated", evaluation.summary)
         logger.info(f"The answers are in {mesh.on_lead(lambda: _write(evaluation, log_dir))}")
 

@@ -99,7 +99,7 @@ def detached_job(flags: Mapping[str, Any]) -> DetachedJob:
     rest = {name: value for name, value in given.items() if name not in (*_OwnFlags.model_fields, "quant_bits")}
     if "initial_model_quant_ckpt" not in rest:
         rest.pop("quant_group_size", None)
-    is_benchmark = not (theirs.prompt_path or "train_file" in rest)
+    is_benchmark = not (theirs.prompt_path or "train_file" in rest or "env" in rest)
     config = resolve(DetachedConfig, rest, _COLOSSAL_DEFAULTS | _sizes(theirs) | _inputs(theirs, rest, is_benchmark))
     bits = int(theirs.quant_bits) if theirs.quant_bits and config.initial_model_quant_ckpt else None
     return DetachedJob(config, is_benchmark, "log_dir" in rest, theirs.model, theirs.critic_model, bits)
@@ -117,9 +117,8 @@ def _sizes(theirs: _Layout) -> dict[str, Any]:
 
 
 def _inputs(theirs: _Layout, rest: Mapping[str, Any], is_benchmark: bool) -> dict[str, Any]:
-    rewards = [
-        name for name in ("reward_model_ckpt_dir", "reward_fn", "task", "judge_url", "teacher_ckpt_dir") if name in rest
-    ]
+    sources = "reward_model_ckpt_dir", "reward_fn", "task", "judge_url", "teacher_ckpt_dir", "env"
+    rewards = [name for name in sources if name in rest]
     if is_benchmark and (real := [*rewards, *(["label_file"] if "label_file" in rest else [])]):
         raise RotaError(f"Without --prompt_path this is a benchmark on random weights, and --{real[0]} has no use.")
     if not (is_benchmark or rewards or theirs.critic_pretrain):
@@ -131,6 +130,6 @@ def _inputs(theirs: _Layout, rest: Mapping[str, Any], is_benchmark: bool) -> dic
         "actor_ckpt_dir": theirs.pretrain,
         "critic_ckpt_dir": theirs.critic_pretrain,
         "reward_model_ckpt_dir": None if rewards else theirs.critic_pretrain or theirs.pretrain,
-        "train_file": theirs.prompt_path or RANDOM_PROMPTS,
+        "train_file": RANDOM_PROMPTS if is_benchmark else theirs.prompt_path,
         "log_dir": UNUSED_LOG_DIR,
     }

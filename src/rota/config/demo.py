@@ -15,6 +15,9 @@ BUILT_IN_TRAINING_SET = f"{TRAINING_QUESTIONS} built-in questions"
 BUILT_IN_HELD_OUT_SET = f"{HELD_OUT_QUESTIONS} other built-in questions"
 BUILT_IN_TEMPLATE = "ChatML without a system turn"
 UNUSED_LOG_DIR = "runs/demo, or the first runs/demo-<n> that is unused or unfinished"
+TRAINING_GAMES = "the built-in games of the training ranges"
+HELD_OUT_GAMES = "the built-in games of the held-out ranges"
+UNUSED_GAME_LOG_DIR = "runs/game, or the first runs/game-<n> that is unused or unfinished"
 
 DEMO_DEFAULTS: Mapping[str, Any] = {
     "actor_ckpt_dir": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -35,6 +38,47 @@ DEMO_DEFAULTS: Mapping[str, Any] = {
     "truncation_penalty": 0.1,
 }
 _IN_GROUPS = {"samples_per_prompt": 4, "rollout_size": 12, "prompts_per_epoch": TRAINING_QUESTIONS // 4}
+
+GAME_DEFAULTS: Mapping[str, Any] = {
+    "actor_ckpt_dir": DEMO_DEFAULTS["actor_ckpt_dir"],
+    "env": "rota:guessing_game",
+    "train_file": TRAINING_GAMES,
+    "label_file": HELD_OUT_GAMES,
+    "label_key": "secret",
+    "chat_template": "none",
+    "log_dir": UNUSED_GAME_LOG_DIR,
+    "max_new_tokens": 3,
+    "max_seq_len": 64,
+    "rollout_size": 8,
+    "samples_per_prompt": 4,
+    "prompts_per_epoch": 400,
+    "max_batch_size": 16,
+    "inner_epochs": 1,
+    "lr": 3e-4,
+    "lr_schedule": "constant",
+    "first_round_lr_scale": 1.0,
+    "lora_rank": 8,
+    "lora_alpha": 16,
+    "clip_range_high": 0.28,
+    "entropy_coef": 0.02,
+    "kl_coef": 0.0,
+    "log_kl": False,
+    "discount_by": "turn",
+    "gamma": 0.5,
+    "save_every": "1m",
+}
+_GAME_CRITICS: Mapping[str, Mapping[str, Any]] = {
+    "shared": {"critic": "shared", "critic_lr": 1e-3},
+    "separate": {"critic_lr": 3e-4},
+}
+
+
+def game_config(flags: Mapping[str, Any], kind: type[TrainConfig] = TrainConfig) -> TrainConfig:
+    """Add the defaults of `rota demo --game` to the flags. PPO gets a shared critic, unless they ask for another."""
+    given = merge(kind, flags)
+    has_critic = str(given.get("algorithm", "ppo")).lower() == "ppo"
+    critic_defaults = _GAME_CRITICS.get(str(given.get("critic", "shared")).lower(), {}) if has_critic else {}
+    return resolve(kind, flags, {**GAME_DEFAULTS, **critic_defaults})
 
 
 def demo_config(flags: Mapping[str, Any], kind: type[TrainConfig] = TrainConfig) -> TrainConfig:

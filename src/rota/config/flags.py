@@ -19,6 +19,7 @@ class Section(Enum):
     DATA = "Data and prompts"
     OUTPUT = "Output"
     SAMPLING = "Sampling"
+    EPISODES = "Environments and tools"
     REWARDS = "Rewards"
     ALGORITHM = "The algorithm"
     OPTIMIZER = "Optimizer steps"

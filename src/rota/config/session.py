@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from rota.config.flags import Flags
 from rota.config.groups.data import PromptFlags
+from rota.config.groups.episodes import EpisodeFlags
 from rota.config.groups.model import TrainableFlags
 from rota.config.prompting import INSTRUCTION, StopStrings
 from rota.config.values import (
@@ -29,7 +30,7 @@ class LoadArguments(PromptFlags, TrainableFlags):
         return template
 
 
-class SampleArguments(Flags):
+class SampleArguments(EpisodeFlags):
     """How many responses are sampled, and from which distribution. A temperature of 0 is greedy decoding."""
 
     n: Count
@@ -39,6 +40,7 @@ class SampleArguments(Flags):
     top_p: Annotated[Number, Field(gt=0, le=1)] = 1.0
     min_p: Share = 0.0
     stop: StopStrings = ()
+    max_seq_len: Count | None = None
 
 
 class UpdateArguments(Flags):

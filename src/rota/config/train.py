@@ -1,12 +1,13 @@
 """The config of `rota train`."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
 from rota.config.flags import Section
 from rota.config.groups.algorithm import AlgorithmFlags, OptimizerFlags
 from rota.config.groups.data import PromptFlags
+from rota.config.groups.episodes import EPISODE_FLAGS
 from rota.config.groups.hardware import SessionConfig
 from rota.config.groups.model import ActorCriticFlags, TrainableFlags
 from rota.config.groups.reward import RewardFlags
@@ -14,7 +15,6 @@ from rota.config.groups.run import RunFlags
 from rota.config.groups.sampling import SamplingFlags
 from rota.config.values import (
     Count,
-    Function,
     ModelFolder,
     PathText,
     RoundsOrTime,
@@ -28,7 +28,8 @@ POSITIONAL_FLAGS = (
     *("lora_rank", "max_batch_size", "max_buffer_size", "max_seq_len", "epochs", "inner_epochs", "lr"),
     "tokenizer_path",
 )
-FUNCTION_FLAGS = ("reward_fn", "advantage_fn", "loss_fn")
+FUNCTION_FLAGS = ("reward_fn", "advantage_fn", "loss_fn", *EPISODE_FLAGS)
+_EPISODES_WITHOUT_A_FILE = "seeds:1024"
 
 
 # pydantic lists the flags of the last base class first.
@@ -76,12 +77,13 @@ class TrainConfig(
         """Whether a round passes its samples through the reference."""
         return bool(self.log_kl or self.kl_coef or self.reference_ckpt_dir or self.initial_model_quant_ckpt)
 
-    def function_sources(self, flag: str) -> tuple[str | Function, ...]:
-        """Return the functions that one of the `FUNCTION_FLAGS` holds or names."""
-        return self.reward_functions if flag == "reward_fn" else tuple(filter(None, [getattr(self, flag)]))
-
     def _quantises(self) -> bool:
         return bool(self.quant_bits or self.initial_model_quant_ckpt)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _let_seeds_stand_in(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        return {"train_file": _EPISODES_WITHOUT_A_FILE} | flags if flags.get("env") else flags
 
     @model_validator(mode="after")
     def _check_algorithm(self) -> Self:
@@ -90,9 +92,11 @@ class TrainConfig(
                 f"--algorithm {self.algorithm} compares the responses to one prompt. "
                 "Give --samples_per_prompt 2 or more; 4 to 16 are usual."
             )
-        for name in "critic_ckpt_dir", "critic_warmup_rounds":
+        for name in "critic_ckpt_dir", "critic_warmup_rounds", "critic_epochs", "critic_reads_label", "critic_fallback":
             if getattr(self, name) and not self.has_critic:
                 raise ValueError(f"--algorithm {self.algorithm} has no critic. Leave --{name} out.")
+        if self.critic_fallback and self.advantage_fn:
+            raise ValueError("--critic_fallback and --advantage_fn both decide the advantages. Give one.")
         if self.dynamic_sampling and self.samples_per_prompt < 2:
             raise ValueError(
                 "--dynamic_sampling compares the responses to one prompt. Give --samples_per_prompt 2 or more."
@@ -111,6 +115,12 @@ class TrainConfig(
             return self
         if not self.has_critic:
             raise ValueError(f"--algorithm {self.algorithm} has no critic. Leave --critic shared out.")
+        for name in "critic_epochs", "critic_reads_label":
+            if getattr(self, name):
+                raise ValueError(
+                    f"--{name} is for a separate critic, but a shared one reads and trains with the actor. Leave "
+                    f"--{name} or --critic shared out."
+                )
         for name in "critic_ckpt_dir", "critic_config_file", "critic_save_dir":
             if getattr(self, name):
                 raise ValueError(
@@ -123,7 +133,7 @@ class TrainConfig(
     def _check_teacher(self) -> Self:
         if self.algorithm_row.needs_teacher != bool(self.teacher_ckpt_dir):
             raise ValueError("--algorithm distill and --teacher_ckpt_dir need each other. Give both or neither.")
-        for name in "reward_model_weight", "reward_fn_weight", "grader_weight", "judge_weight":
+        for name in "reward_model_weight", "reward_fn_weight", "grader_weight", "judge_weight", "env_weight":
             if self.teacher_ckpt_dir and self.differs_from_default(name) and getattr(self, name):
                 raise ValueError(
                     f"--algorithm distill learns from its teacher, and only logs other rewards. Leave --{name} out."

@@ -55,6 +55,8 @@ ADVICE = (
     # Rewards
     ("reward_funcs", "Use --reward_fn for functions, and --reward_model_ckpt_dir for a model."),
     ("reward_model reward_model_name_or_path", "Use --reward_model_ckpt_dir."),
+    ("environment_factory", "Use --env, which takes a class with the methods reset and step."),
+    ("max_tool_calling_iterations", "Use --max_turns, which also counts the last answer."),
     ("reward_weights", "Use --reward_fn_weight."),
     ("missing_eos_penalty", "Use --truncation_penalty."),
     # The objective

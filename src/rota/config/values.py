@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
 from pydantic_core import PydanticKnownError
 
-from rota.algorithms.table import ALGORITHMS
+from rota.algorithms.table import ALGORITHMS, POLICY_LOSSES
 from rota.config.iterables import list_records
 from rota.config.text import plain_name
 
@@ -24,6 +24,8 @@ Schedule = Literal["constant", "linear", "cosine"]
 Strategy = Literal["naive", "ddp", "zero2", "zero2_cpu", "fsdp", "fsdp_cpu"]
 
 _Numeric = TypeVar("_Numeric", int, float)
+
+ENVIRONMENT_LIBRARIES = ("gem", "textarena", "reasoning_gym", "rota")
 
 _SINKS = ("tensorboard", "wandb")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -57,6 +59,26 @@ def _path_or_records(value: Any, info: ValidationInfo) -> str | Records:
     if not isinstance(value, Iterable) and not hasattr(value, "__getitem__"):
         raise ValueError("should be a path or an iterable of records")
     return list_records(value, str(info.field_name))
+
+
+def seed_count(source: str) -> int:
+    """Return N if a source of records is `seeds:N`, and else 0."""
+    return int(match[1]) if (match := re.fullmatch(r"seeds:([0-9]{1,7})", source)) else 0
+
+
+def is_environment_id(source: object) -> bool:
+    """Return whether a value of --env names a library's game, and not a class of the user's."""
+    return isinstance(source, str) and source.partition(":")[0] in ENVIRONMENT_LIBRARIES
+
+
+def _environment(value: Any) -> str | Function:
+    if is_environment_id(value):
+        return value
+    try:
+        return _function(value)
+    except ValueError:
+        ids = ", ".join(f"{library}:ID" for library in ENVIRONMENT_LIBRARIES)
+        raise ValueError(f"should be a class, given as FILE.py:NAME or MODULE:NAME, or one of {ids}") from None
 
 
 def _function(value: Any) -> str | Function:
@@ -212,7 +234,7 @@ def _algorithm(value: Any) -> str:
 
 
 def _policy_loss(value: Any) -> str:
-    return _one_of(value, list(dict.fromkeys(row.loss_fn for row in ALGORITHMS.values())))
+    return _one_of(value, POLICY_LOSSES)
 
 
 def _one_of(value: Any, names: Sequence[str]) -> str:
@@ -229,6 +251,7 @@ PathText = Annotated[str, PlainValidator(_path)]
 ModelFolder = Annotated[PathText, Utf8]  # one that is written: safetensors and tokenizers take no other paths
 RecordSource = Annotated[str | Records, PlainValidator(_path_or_records)]
 FunctionSource = Annotated[str | Function, PlainValidator(_function)]
+EnvironmentSource = Annotated[str | Function, PlainValidator(_environment)]
 FunctionSources = Annotated[str | Function | tuple[str | Function, ...], PlainValidator(_functions)]
 Weights = Annotated[float | tuple[float, ...], PlainValidator(_weights)]
 PolicyLossName = Annotated[str, PlainValidator(_policy_loss)]

@@ -1,11 +1,14 @@
 """Tokenise a response as the target that a model should learn to generate."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import groupby
 
 from rota.data.conversations import REASONING_KEYS, Turn, other_keys, reasoning_of
 from rota.data.notices import Notices
+from rota.data.observations import ObservationEncoder
 from rota.data.prompt_checks import notice_unwritten_key
 from rota.data.prompts import Prompt, PromptFormat
+from rota.errors import RotaError
 from rota.reasoning import after_opening, closing_marker, markers_in, split_at_markers
 
 
@@ -45,6 +48,43 @@ def completion_ids(
         return ids[: end_of_turn + 1]
     closing = sorted(stop_ids)[:1] if tokenizer.eos_id is None else [tokenizer.eos_id]
     return ids + closing
+
+
+def conversation_tokens(
+    form: PromptFormat, prompt: Prompt, turns: Sequence[Turn], stop_ids: Collection[int], notices: Notices
+) -> tuple[list[int], list[bool]]:
+    """Return the tokens of the turns that follow a prompt, and for each token whether it is learned.
+
+    They are put together as an episode's are, so the model learns what it will read and write when it uses tools.
+    """
+    if form.chat_template is None:
+        raise RotaError("a conversation with tool calls needs a chat template. Give --chat_template FILE.")
+    encoder = ObservationEncoder(form, stop_ids)
+    encoder.check_tool_results(prompt.record)
+    ids: list[int] = []
+    mask: list[bool] = []
+    for is_assistant, run in groupby(turns, lambda turn: turn["role"] == "assistant"):
+        messages = list(run)
+        if not is_assistant:
+            part = encoder.encode(messages, prompt.record, ids[-1])
+        elif len(messages) > 1:
+            raise RotaError("two turns of the assistant follow each other. Join them into one.")
+        else:
+            response = {key: value for key, value in messages[0].items() if key != "weight"}
+            part = completion_ids(form, prompt, response, stop_ids, notices)
+            written = form.tokenizer.spell(part)
+            if not all(call["function"]["name"] in written for call in response.get("tool_calls", ())):
+                raise RotaError(
+                    "the chat template leaves out a tool call. Give a --chat_template that is made for tools."
+                )
+        ids += part
+        mask += [is_assistant and messages[0].get("weight") != 0] * len(part)
+    if True not in mask:
+        raise RotaError(
+            "every turn of the assistant has the 'weight' 0, so there is nothing to learn. Remove the record."
+        )
+    end = len(mask) - mask[::-1].index(True)
+    return ids[:end], mask[:end]
 
 
 def _response_text(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from rota.config.iterables import SparseRecord
@@ -14,6 +15,7 @@ from rota.data.fields import Keys, find
 from rota.data.notices import Notices
 from rota.data.overrides import own_template_kwargs
 from rota.data.records import Record, is_text, located, make_record, shared_keys
+from rota.data.tool_conversations import has_tool_calls, read_tool_schemas, read_tool_turns
 from rota.data.unused_fields import report_unused_fields
 from rota.errors import RotaError, first_few
 
@@ -31,6 +33,8 @@ class Example:
     record: Record
     # (responses,) for SFT, or (chosen, rejected) for preferences. Training draws one response from each list.
     sides: tuple[list[Reply], ...]
+    # In a conversation with tool calls, all messages from the first response on. They are learned in one pass.
+    conversation: Sequence[Turn] = ()
 
     @property
     def turns(self) -> list[list[Turn]]:
@@ -85,13 +89,20 @@ class _Row:
 
 
 def read_demonstrations(source: str | Records, flag: str, keys: Keys, key: str | None) -> list[Example]:
-    """Return the SFT examples in `source`. A conversation gives one example for each assistant turn.
+    """Return the SFT examples in `source`. A conversation without tool calls gives one for each assistant turn.
 
     `flag` names the source in messages, and `key` is the value of --response_key.
     """
     names = [plain_name(key)] if key else _RESPONSE_KEYS
 
     def read(row: _Row) -> Iterator[Example]:
+        schemas = read_tool_schemas(row.fields) if row.keys.rules >= 3 else []
+        for example in _with_tool_calls(row) or read_without_calls(row):
+            if example.conversation and schemas is None:
+                raise RotaError(f"{row.where}: 'tools' should be a list of JSON schemas, each with a name.")
+            yield _offering(example, schemas) if schemas else example
+
+    def read_without_calls(row: _Row) -> Iterator[Example]:
         fields = row.fields
         conversation_key, conversation = ("", None) if key else _whole_conversation(row)
         # The first field that is present counts even if it is blank: the next would hold another kind of response.
@@ -244,6 +255,37 @@ def _whole_conversation(row: _Row) -> tuple[str, Sequence[Fields] | None]:
         weight = _weight(messages, row) if row.keys.rules >= 2 else None
         return name, [*({**turn, "weight": 0} for turn in prompt), {**answer, "weight": weight}]
     return "", None
+
+
+def _with_tool_calls(row: _Row) -> list[Example]:
+    """Return the one example of a conversation in which the assistant calls tools, or nothing for any other record."""
+    names = row.keys.prompts if row.keys.prompt_key else ["messages", "conversations", "conversation", "prompt"]
+    found = dict(islice(find(row.fields, names).items(), 1))
+    found |= find(row.fields, ["completion"]) if "prompt" in found else {}
+    parts = [row.messages(value) or [{"role": "user", "content": value}] for value in found.values()]
+    messages = [message for part in parts for message in part]
+    if row.keys.rules < 3 or not has_tool_calls(messages):
+        return []
+    turns = read_tool_turns(messages, row.where)
+    if "completion" in found:  # the assistant's turns in the prompt are not learned
+        in_prompt = len(read_tool_turns(parts[0], row.where))
+        turns = [*({**turn, "weight": 0} for turn in turns[:in_prompt]), *turns[in_prompt:]]
+    roles = [turn["role"] for turn in turns]
+    first = roles.index("assistant") if "assistant" in roles else 0
+    if roles[first - 1 : first] != ["user"]:
+        raise RotaError(
+            f"{row.where}: a conversation with tool calls should have a user's turn and then the assistant's."
+        )
+    example = row.example(_record_from_turns(turns[:first], row), ([turns[first]],), *found)
+    return [replace(example, conversation=turns[first:])]
+
+
+def _offering(example: Example, schemas: Sequence[Fields]) -> Example:
+    """Return an example whose chat template gets the schemas of its record's tools."""
+    record = example.record
+    kwargs = {"tools": schemas, **(record.template_kwargs or {})}
+    used_keys = shared_keys([*record.used_keys, "tools"])
+    return replace(example, record=replace(record, template_kwargs=kwargs, used_keys=used_keys))
 
 
 def _each_answer(messages: Sequence[Fields], row: _Row, used_keys: Sequence[str]) -> Iterator[Example]:

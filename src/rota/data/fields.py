@@ -34,9 +34,10 @@ class Keys:
 
     prompt_key: str | None = None
     label_key: str | None = None
-    rules: int = 2  # see PROMPT_RULES
+    rules: int = 3  # see PROMPT_RULES
     continues_final_message: bool = False  # whether a prompt's closing assistant turn starts the response
     prompt_template: str | None = None  # whose fields may name columns
+    prompt_is_optional: bool = False  # as it is if an environment can give one
 
     @classmethod
     def from_flags(cls, config: PromptFlags, rules: int, label_key: str | None = None) -> Self:

@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rota.config.groups.data import PromptFlags
 from rota.config.prompting import INSTRUCTION
 from rota.config.text import read_text
 from rota.data.conversations import REASONING_KEYS, Turn
 from rota.data.escaping import ESCAPE, Escaper, unescape
-from rota.data.records import PROMPT_RULES, Record
+from rota.data.records import PROMPT_RULES, Record, with_prompt
 from rota.data.tokenizers import Tokenizer
 from rota.errors import RotaError, first_few
 from rota.log import logger
@@ -36,6 +36,7 @@ class Prompt:
     repeat: int = 0  # how often it came earlier in its round, which happens if a round is larger than the file
     stop: tuple[str, ...] = ()  # the stop strings of the flag and of the record
     open_reasoning: str = ""  # a marker such as <think>, if the prompt ends inside the block that it opens
+    episode_seed: int | None = None  # for an environment's `reset`; if None, each round draws one
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,14 @@ class Response:
     prompt: Prompt
     trajectory: Trajectory
     other_keys: Mapping[str, Any] | None = None  # of its message, if it comes from a record and was not sampled
+
+    @classmethod
+    def to(cls, prompt: Prompt, trajectory: Trajectory) -> Self:
+        """Return a sampled response. If an environment gave its episode a prompt, that replaces the record's."""
+        if trajectory.episode and trajectory.episode.prompt is not None:
+            record = with_prompt(prompt.record, trajectory.episode.prompt)
+            prompt = replace(prompt, record=record, ids=trajectory.prompt_ids)
+        return cls(prompt, trajectory)
 
     @property
     def ids(self) -> list[int]:
@@ -131,16 +140,31 @@ class PromptFormat:
 
     def apply(self, messages: Sequence[Turn], record: Record) -> str:
         """Return messages in the chat template, with a record's variables. Unless a response ends them, one begins."""
+        return self.apply_as_is([self.escape(message, message["role"]) for message in messages], record)
+
+    def apply_as_is(self, messages: Sequence[Turn], record: Record) -> str:
+        """Return what `apply` does, for messages that the caller has escaped."""
         assert self.chat_template is not None
         return self.tokenizer.render_chat(
-            [self.escape(message, message["role"]) for message in messages],
+            messages,
             self.chat_template,
             add_generation_prompt=messages[-1]["role"] != "assistant",
             kwargs={**(self.template_kwargs or {}), **self.escape(record.template_kwargs or {})},
         )
 
+    def with_tools(self, schemas: Sequence[Mapping[str, Any]]) -> "PromptFormat":
+        """Return this format with tools on offer, which the chat template describes from their JSON schemas."""
+        return replace(self, template_kwargs={**(self.template_kwargs or {}), "tools": schemas}) if schemas else self
+
+    def with_no_tools(self) -> "PromptFormat":
+        return replace(self, template_kwargs={**(self.template_kwargs or {}), "tools": None})
+
     def encode(self, record: Record) -> list[int]:
         return self.encode_rendered([self.render(record)])[0]
+
+    def encode_checked(self, record: Record) -> list[int]:
+        """Return `encode`'s tokens, or raise the error that a record of a file would get."""
+        return encode_prompts([record], self, 0, None)[0].ids
 
     def encode_rendered(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self.tokenizer.encode_all(texts, from_template=self.chat_template is not None)
@@ -224,7 +248,10 @@ def encode_prompts(
     max_new_tokens: int | None,
     stop: Sequence[str] | None = None,
 ) -> list[Prompt]:
-    """Tokenise the records. A prompt that leaves no room for a response is kept, with `max_new_tokens` under 1."""
+    """Tokenise the records. A prompt that leaves no room for a response is kept, with `max_new_tokens` under 1.
+
+    A record that leaves its prompt to an environment gets no tokens.
+    """
     own_kwargs = {name for record in records for name in record.template_kwargs or ()}
     _warn_of_unread_kwargs(own_kwargs, prompt_format.chat_template, "a record's chat_template_kwargs")
     common_stop = tuple(stop or ())
@@ -234,7 +261,9 @@ def encode_prompts(
         batch = records[start : start + _ENCODED_AT_ONCE]
         texts = [_render(record, prompt_format) for record in batch]
         for record, text, ids in zip(batch, texts, prompt_format.encode_rendered(texts), strict=True):
-            if not ids:
+            if not record.has_prompt:
+                ids = []
+            elif not ids:
                 raise RotaError(f"{record.where}: the prompt comes to no tokens. Check the tokenizer and template.")
             allowed = min(max_seq_len - len(ids), max_new_tokens or max_seq_len)
             shared_ids = list(map(shared.setdefault, ids, ids))
@@ -251,6 +280,8 @@ def _warn_of_unread_kwargs(names: Iterable[str], template: str | None, source: s
 
 
 def _render(record: Record, prompt_format: PromptFormat) -> str:
+    if not record.has_prompt:
+        return ""
     if record.history and prompt_format.chat_template is None:
         raise RotaError(
             f"{record.where}: a conversation of several turns needs a chat template, and this run has none. "

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from rota.config.values import Records
+from rota.config.values import Records, seed_count
 from rota.data.cells import with_nested_cells
 from rota.data.choices import Choices, read_choices
 from rota.data.column_template import ColumnTemplate
@@ -26,7 +26,8 @@ from rota.log import logger
 # The version of the rules by which records become prompts. A run keeps the version that it began with.
 # Since version 2, a record's `stop` and `chat_template_kwargs` are settings, special tokens in a message are plain
 # text, messages keep their other keys, and a response is learned with its reasoning whatever the template does.
-PROMPT_RULES = 2
+# Since version 3, `rota sft` reads tool calls and a record's `tools`.
+PROMPT_RULES = 3
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LETTER = re.compile(r"\(?[A-Z]\)?")
@@ -51,6 +52,7 @@ class Record:
     doubts: tuple[str, ...] = ()  # what reading it left out or assumed, as texts for `Notices`
     used_keys: tuple[str, ...] = ()  # of the fields that were read
     filled_template: str | None = None  # the prompt template that the instruction was made from, if it names columns
+    has_prompt: bool = True  # False if it leaves its prompt to an environment
 
     @property
     def turns(self) -> list[Turn]:
@@ -93,7 +95,11 @@ def read_records(source: str | Records, flag: str, keys: Keys | None = None) -> 
 
 def located(source: str | Records, flag: str, keys: Keys) -> Iterator[tuple[Any, str]]:
     """Yield each raw record in `source` together with its place, for messages."""
-    if isinstance(source, str) and is_dataset(source):
+    if isinstance(source, str) and (count := seed_count(source)):
+        if not keys.prompt_is_optional:
+            raise RotaError(f"--{flag} {source} stands for episodes without records, so it needs an --env.")
+        yield from (({}, f"{flag}, episode {number}") for number in range(1, count + 1))
+    elif isinstance(source, str) and is_dataset(source):
         yield from dataset_records(source, flag)
     elif isinstance(source, str):
         for path in find_files(source):
@@ -117,6 +123,8 @@ def make_record(fields: Any, where: str, keys: Keys, template: ColumnTemplate | 
         key = template.keys[0]
         conversation = Conversation((), "")
         is_conversation = False
+    elif keys.prompt_is_optional and not (keys.find_prompts(fields) or find(fields, keys.fallback_prompts)):
+        return Record("", read_label(fields, keys), as_written, where, has_prompt=False)
     else:
         key, conversation, is_conversation = _prompt(fields, where, keys)
     instruction, part_keys = _with_parts(conversation.instruction, key, fields, keys, template)
@@ -180,6 +188,24 @@ def make_record(fields: Any, where: str, keys: Keys, template: ColumnTemplate | 
     if not is_text(record.turns):
         raise RotaError(f"{where}: '{key}' holds half of a surrogate pair, which is not text.")
     return record
+
+
+def with_prompt(record: Record, prompt: str | Sequence[Turn]) -> Record:
+    """Return a record with another prompt, which is a text or messages that end with a user's turn."""
+    is_conversation = not isinstance(prompt, str)
+    read = (
+        Conversation((), prompt) if isinstance(prompt, str) else read_conversation(prompt, record.where, PROMPT_RULES)
+    )
+    return replace(
+        record,
+        instruction=read.instruction,
+        history=read.history,
+        is_conversation=is_conversation,
+        other_keys=read.other_keys,
+        prefill=read.closing,
+        filled_template=None,
+        has_prompt=True,
+    )
 
 
 def _with_parts(

@@ -1,6 +1,6 @@
 """Find stop strings in the text of a response while it is generated."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rota.data.tokenizers import Tokenizer
 
@@ -9,7 +9,7 @@ _INCOMPLETE_CHARACTER = "\ufffd"
 
 
 class StopFinder:
-    """Tells after each token of one response whether its text now holds a stop string.
+    """Tells after each token of a response whether its text now holds a stop string.
 
     It decodes only the last tokens, so the cost of a step does not grow with the response.
     """
@@ -24,6 +24,8 @@ class StopFinder:
         self._start = 0  # no stop string can begin before this token
 
     def __call__(self, response_ids: Sequence[int]) -> bool:
+        if len(response_ids) == 1:  # the next turn of an episode has begun
+            self._start = 0
         text = self._decode(response_ids[self._start :])
         if response_ids[-1] in self._special_ids or any(stop in text for stop in self._stop):
             return True
@@ -41,6 +43,11 @@ class StopFinder:
         kept = self._decode(response_ids[-count:])
         if text.endswith(kept) and _INCOMPLETE_CHARACTER not in kept and len(kept.encode()) >= self._longest:
             self._start = len(response_ids) - count
+
+
+def response_text(ids: Sequence[int], tokenizer: Tokenizer, stop_ids: Collection[int], stop: Sequence[str]) -> str:
+    """Return the text of a response, without a stop token but with a stop string."""
+    return through_first_stop(tokenizer.decode(ids[:-1] if ids and ids[-1] in stop_ids else ids), stop)
 
 
 def through_first_stop(text: str, stop: Sequence[str]) -> str:

@@ -22,6 +22,7 @@ Messages = Sequence[Mapping[str, Any]]
 SENTENCEPIECE_FILE = "tokenizer.model"
 TEMPLATE_FILE = "chat_template.jinja"
 _TURN_TOKEN = re.compile(r"<[|\uff5c](?:user|assistant|system|im_start|im_end)[|\uff5c]>", re.IGNORECASE)
+_TAG = re.compile(r"<.+>|\[.+\]")
 _HIDDEN_ROLES = ("bos", "eos", "pad", "unk", "cls", "sep", "mask")
 _FRAMING_TOKEN = re.compile(
     r"^</?s>$|(?<![a-z])(?:pad|unk|bos|eos|(?:start|begin|end)_?of_?text)(?![a-z])", re.IGNORECASE
@@ -36,6 +37,7 @@ class Tokenizer(ABC):
     eos_id: int | None
     pad_id: int | None = None
     chat_template: str | None
+    response_template: Mapping[str, Any] | None = None  # by which transformers parses a response's tool calls
     turn_ends: Sequence[int] = ()  # stop tokens that no config names
     today: date  # the date that a chat template gets from `strftime_now`
 
@@ -65,9 +67,17 @@ class Tokenizer(ABC):
     def special_tokens(self) -> Mapping[str, int]:
         """The id of each special token that a rendered chat template can spell."""
 
+    @property
+    def tags(self) -> Mapping[str, int]:
+        """The special tokens, and the added tokens such as <tool_call> that are not marked as special."""
+        return self.special_tokens
+
     @abstractmethod
-    def encode_escaped(self, text: str) -> list[int]:
-        """Encode a text that a chat template rendered. The escaped special tokens in it are encoded as plain text."""
+    def encode_escaped(self, text: str, *, with_tags: bool = False) -> list[int]:
+        """Encode a text that a chat template rendered. The escaped special tokens in it are encoded as plain text.
+
+        `with_tags` does the same for all the `tags`.
+        """
 
     @abstractmethod
     def encode_all(self, texts: Sequence[str], *, from_template: bool) -> list[list[int]]:
@@ -161,7 +171,7 @@ class SentencePieceTokenizer(Tokenizer):
     def special_tokens(self) -> Mapping[str, int]:
         return {piece: self._pieces.piece_to_id(piece) for piece in self._special.values()}
 
-    def encode_escaped(self, text: str) -> list[int]:
+    def encode_escaped(self, text: str, *, with_tags: bool = False) -> list[int]:
         return self._encode_special(text, is_escaped=True)
 
     def spell(self, ids: Sequence[int]) -> str:
@@ -191,6 +201,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.size = self._inner.vocab_size
         self.eos_id = self._inner.eos_token_id
         self.pad_id = self._inner.pad_token_id
+        self.response_template = getattr(inner, "response_template", None)
         template = self._inner.chat_template
         self.chat_template = template.get("default") if isinstance(template, dict) else template
 
@@ -239,9 +250,14 @@ class HuggingFaceTokenizer(Tokenizer):
             if token.special or token.content in named or _TURN_TOKEN.fullmatch(token.content)
         }
 
-    def encode_escaped(self, text: str) -> list[int]:
+    @cached_property
+    def tags(self) -> Mapping[str, int]:
+        added = {text: id_ for text, id_ in self._inner.get_added_vocab().items() if _TAG.fullmatch(text)}
+        return {**added, **self.special_tokens}
+
+    def encode_escaped(self, text: str, *, with_tags: bool = False) -> list[int]:
         if self._inner.is_fast:
-            return self._escaped_encoder.encode(text)
+            return (self._escaped_tag_encoder if with_tags else self._escaped_encoder).encode(text)
         ids = []
         for index, part in enumerate(split_at_tokens(text, self.special_tokens)):
             ids += self._inner.encode(unescape(part), add_special_tokens=False, split_special_tokens=index % 2 == 0)
@@ -250,6 +266,10 @@ class HuggingFaceTokenizer(Tokenizer):
     @cached_property
     def _escaped_encoder(self) -> EscapedEncoder:
         return EscapedEncoder(self._inner.backend_tokenizer, self.special_tokens)
+
+    @cached_property
+    def _escaped_tag_encoder(self) -> EscapedEncoder:
+        return EscapedEncoder(self._inner.backend_tokenizer, self.tags)
 
     def spell(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids))

@@ -5,19 +5,21 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from rota.algorithms.batch import LossBatch
 from rota.algorithms.columns import Column
-from rota.config.resolve import check_arguments
+from rota.config.groups.episodes import EPISODE_TOKENS, EpisodeFlags
+from rota.config.resolve import check_arguments, naming_arguments
 from rota.config.session import SampleArguments, UpdateArguments
 from rota.data.notices import Notices
 from rota.data.prompt_checks import check_prompts
 from rota.data.prompts import Prompt, PromptFormat
-from rota.data.stop_strings import through_first_stop
+from rota.data.stop_strings import response_text
+from rota.data.transcripts import Transcript
 from rota.engine.action_loss import ActionLoss, read_columns
 from rota.engine.base_model import Base
 from rota.engine.context import default_torch_modes
@@ -26,6 +28,8 @@ from rota.engine.optimizer import AdapterOptimizer
 from rota.engine.sampling import PromptLike, check_tokens, generate, read_prompts
 from rota.engine.saving import Provenance, save_model
 from rota.engine.step import Item, Objective, StepResult, optimizer_step
+from rota.environments.rules import EpisodeRules, load_episode_functions, longest_sequence, make_rules
+from rota.environments.tools import tool_schemas
 from rota.errors import RotaError
 from rota.functions import function_name, parameters_of
 from rota.generation.sampling import Sampling
@@ -70,12 +74,21 @@ class Model:
         top_p: float = 1.0,
         min_p: float = 0.0,
         stop: str | Sequence[str] | None = None,
+        env: str | Callable[[], Any] | None = None,
+        tools: Sequence[Callable[..., Any]] = (),
+        max_turns: int | None = None,
+        max_seq_len: int | None = None,
+        **flags: Any,
     ) -> list[Trajectory]:
         """Sample `n` responses to each prompt. A trajectory's `group` is the index of its prompt.
 
         A prompt is a text, a list of chat messages, or a list of token ids. The first two go into the chat template.
         A temperature of 0 decodes greedily, and leaves the random numbers of later calls unchanged.
         A response is finished once its text holds one of the `stop` strings, and that text then ends with it.
+
+        With an `env` or `tools`, each trajectory is an `episode` of up to `max_turns` turns and `max_seq_len` tokens,
+        and `max_new_tokens` bounds each turn. A prompt may then be a dictionary, which `reset` gets as its record.
+        Other keywords are these flags of `rota train`: `reward_timeout`, `on_reward_error` and `lockstep`.
         """
         given = check_arguments(
             SampleArguments,
@@ -86,16 +99,24 @@ class Model:
             top_p=top_p,
             min_p=min_p,
             stop=stop,
+            env=env,
+            tools=tools or None,
+            max_turns=max_turns,
+            max_seq_len=max_seq_len,
+            **flags,
         )
-        encoded = read_prompts(prompts, self.prompt_format, self.base.weights.spec, given.max_new_tokens, given.stop)
-        check_prompts(
-            [prompt.record for prompt in encoded if prompt.record.instruction], self.prompt_format, self._notices
-        )
+        with naming_arguments(SampleArguments):
+            rules = self._episode_rules(given)
+        form = rules.form if rules else self.prompt_format
+        spec = self.base.weights.spec
+        encoded = read_prompts(prompts, form, spec, given.max_new_tokens, given.stop, takes_records=bool(env))
+        check_prompts([prompt.record for prompt in encoded if prompt.record.instruction], form, self._notices)
         self._notices.log()
         self.session.require_same_on_all_ranks("prompts", [prompt.ids for prompt in encoded])
         sampling = Sampling(given.temperature, given.top_k, given.top_p, given.min_p) if given.temperature else None
         round_ = self.session.next_round() if sampling else 0
-        return self.annotate(self.generate(encoded, given.n, sampling, round_), encoded, sampling, round_)
+        with naming_arguments(EpisodeFlags):
+            return self.annotate(self.generate(encoded, given.n, sampling, round_, rules), encoded, sampling, round_)
 
     @default_torch_modes()
     def logprobs(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
@@ -113,6 +134,21 @@ class Model:
     def values(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
         """Return a tensor for each trajectory with the value head's estimate before each of its actions."""
         return self.read_value_head(self._checked(trajectories), "values")
+
+    @default_torch_modes()
+    def final_values(self, trajectories: Sequence[Trajectory]) -> list[float]:
+        """Return the value of the state after each trajectory's last action, for `rota.advantages.gae`.
+
+        It is 0, unless a limit has cut an environment's episode off, which would then have gone on to earn more.
+        """
+        limit = self.base.weights.spec.hard_context or None
+        # An observation that the model has no positions for is read as far as it fits.
+        states = [
+            None if t.next_tokens is None else Transcript((t.tokens + t.next_tokens)[:limit], 1)
+            for t in self._checked(trajectories)
+        ]
+        values = iter(self.read_value_head([state for state in states if state], "values"))
+        return [next(values).item() if state else 0.0 for state in states]
 
     @default_torch_modes()
     def update(
@@ -187,19 +223,28 @@ class Model:
 
     # The methods below are for Rota's own commands, and are not part of the public API.
 
-    def generate(self, prompts: Sequence[Prompt], n: int, sampling: Sampling | None, round_: int) -> list[Trajectory]:
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        n: int,
+        sampling: Sampling | None,
+        round_: int,
+        rules: EpisodeRules | None = None,
+    ) -> list[Trajectory]:
         """Return the tokens and log-probabilities of `n` responses to each prompt. `annotate` adds the rest."""
         self._require_policy("sample")
         if not prompts:
             return []
         session = self.session
-        session.note_length(max(len(prompt.ids) + prompt.max_new_tokens for prompt in prompts))
+        session.note_length(longest_sequence(prompts, rules))
         rows = min(len(prompts) * n, session.config.max_buffer_size)
         tokens = n * sum(prompt.max_new_tokens for prompt in prompts)
         with session.offloader.generating(self, rows, tokens) as decoder:
             rng_key = session.config.seed, round_
             tokenizer = self.prompt_format.tokenizer
-            trajectories = generate(decoder, prompts, n, sampling, self.stop_ids, tokenizer, rng_key, session.context)
+            trajectories = generate(
+                decoder, prompts, n, sampling, self.stop_ids, tokenizer, rng_key, session.context, rules
+            )
         session.offloader.release_memory()
         return trajectories
 
@@ -249,11 +294,18 @@ class Model:
         self.adapter.to(device)
 
     def _text(self, trajectory: Trajectory, stop: Sequence[str]) -> str:
-        """Return a response's text, without a stop token but with a stop string."""
-        ids = trajectory.response_ids
-        if trajectory.finished and ids[-1] in self.stop_ids:
-            ids = ids[:-1]
-        return through_first_stop(self.prompt_format.tokenizer.decode(ids), stop)
+        """Return the text of a trajectory's last turn."""
+        ids = trajectory.actions[sum(trajectory.turn_lengths[:-1]) :]
+        return response_text(ids, self.prompt_format.tokenizer, self.stop_ids, stop)
+
+    def _episode_rules(self, given: SampleArguments) -> EpisodeRules | None:
+        if given.max_seq_len and not given.has_episodes:
+            raise RotaError("max_seq_len bounds an episode, and does nothing without env or tools.")
+        functions = load_episode_functions(given)
+        form = self.prompt_format.with_tools(tool_schemas(functions["tools"]))
+        weights = self.base.weights
+        max_seq_len = min(given.max_seq_len or EPISODE_TOKENS + given.max_new_tokens, weights.spec.context)
+        return make_rules(given, functions, form, weights.model_type, self.stop_ids, given.max_new_tokens, max_seq_len)
 
     def _activate(self, items: Sequence[Readable]) -> Decoder:
         self._note_length(items)
@@ -278,7 +330,7 @@ class Model:
             where = f"trajectories[{index}]"
             if not isinstance(trajectory, Trajectory):
                 raise RotaError(f"{where} should be a rota.Trajectory, but is {trajectory!r:.60}.")
-            check_tokens(trajectory.tokens or [0], spec.vocab_size, where)
+            check_tokens(trajectory.tokens, spec.vocab_size, where)
             if spec.hard_context and len(trajectory.inputs) > spec.hard_context:
                 raise RotaError(f"{where} is longer than the {spec.hard_context} positions that the {self.name} has.")
         self.session.require_same_on_all_ranks("trajectories", [t.tokens + t.action_mask for t in trajectories])

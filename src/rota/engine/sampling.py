@@ -1,26 +1,34 @@
 """Sampling on all replicas: from the prompts that a user gives to trajectories."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+import torch
+
 from rota.data.conversations import read_conversation, read_turns
-from rota.data.prompts import Prompt, PromptFormat, encode_prompts
-from rota.data.records import PROMPT_RULES, Record, is_text
+from rota.data.fields import Keys
+from rota.data.prompts import Prompt, PromptFormat
+from rota.data.records import PROMPT_RULES, Record, is_text, make_record
 from rota.data.stop_strings import StopFinder
 from rota.data.tokenizers import Tokenizer
 from rota.engine.context import Context
+from rota.environments.rules import EpisodeRules, episode_seed
+from rota.environments.runner import EpisodeRunner, check_failures
 from rota.errors import RotaError
 from rota.generation.engine import Engine
-from rota.generation.rows import Request
+from rota.generation.rows import Request, Turns
 from rota.generation.sampling import Sampling
 from rota.model.decoder import Decoder
 from rota.model.spec import ModelSpec
 from rota.rng import Purpose, stream
 from rota.trajectory import Trajectory
 
-# A text, a list of chat messages, or the token ids that are to be continued.
-PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
+# A text, a list of chat messages, the token ids that are to be continued, or a record for an environment.
+PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
+
+_NOT_STARTED = Trajectory([], [], logprobs=torch.empty(0), entropies=torch.empty(0), values=torch.empty(0))
 
 
 def generate(
@@ -32,10 +40,12 @@ def generate(
     tokenizer: Tokenizer,
     rng_key: tuple[int, int],
     context: Context,
+    rules: EpisodeRules | None = None,
 ) -> list[Trajectory]:
     """Return `n` trajectories for each prompt, side by side. Without `sampling`, decoding is greedy.
 
     Each sample draws from a generator of its own, which `rng_key`, the seed and the round, picks with its prompt.
+    With `rules`, each trajectory is an episode of several turns.
     """
     seed, round_ = rng_key
     draws = [(prompt, prompt.repeat * n + copy) for prompt in prompts for copy in range(n)]
@@ -43,9 +53,9 @@ def generate(
     def request(prompt: Prompt, copy: int) -> Request:
         rng = stream(seed, Purpose.SAMPLE, round_, prompt.index, copy) if sampling else None
         stop_finder = StopFinder(prompt.stop, tokenizer) if prompt.stop else None
-        return Request(prompt.ids, prompt.max_new_tokens, rng, stop_finder)
+        return Request(prompt.ids, prompt.max_new_tokens, rng, stop_finder, rules.max_seq_len if rules else 0)
 
-    def generate_share(share: Sequence[tuple[Prompt, int]]) -> list[Trajectory]:
+    def run_engine(share: Sequence[tuple[Prompt, int]], turns: Turns | None = None) -> list[Trajectory]:
         requests = [request(prompt, copy) for prompt, copy in share]
         engine = Engine(
             decoder,
@@ -57,9 +67,23 @@ def generate(
             graphs=context.graphs,
         )
         with context.progress("sample" if sampling else "evaluate", len(share)) as bar:
-            return engine.generate(requests, bar.update)
+            return engine.generate(requests, bar.update, turns)
 
-    trajectories = context.within_memory("generating", lambda: context.mesh.map(generate_share, draws))
+    def play(share: Sequence[tuple[Prompt, int]]) -> list[Trajectory]:
+        assert rules is not None
+        starts = [(prompt, episode_seed(prompt, seed, round_)) for prompt, _ in share]
+        runner = EpisodeRunner(starts, rules, stop_ids, context.mesh.tensor)
+        with runner.playing() as opened:
+            started = [(prompt, copy) for prompt, (_, copy) in zip(opened, share, strict=True) if prompt]
+            sampled = iter(run_engine(started, runner))
+        return [
+            replace(next(sampled) if prompt else _NOT_STARTED, episode=episode, finished=episode.ending == "done")
+            for prompt, episode in zip(opened, runner.episodes(), strict=True)
+        ]
+
+    trajectories = context.within_memory("generating", lambda: context.mesh.map(play if rules else run_engine, draws))
+    if rules:  # only now, so that every rank raises the same error
+        check_failures([trajectory.episode for trajectory in trajectories if trajectory.episode], rules)
     for (prompt, _), trajectory in zip(draws, trajectories, strict=True):
         if not trajectory.sampler_logprobs.isfinite().all():
             raise RotaError(
@@ -75,6 +99,8 @@ def read_prompts(
     spec: ModelSpec,
     max_new_tokens: int,
     stop: tuple[str, ...],
+    *,
+    takes_records: bool = False,
 ) -> list[Prompt]:
     """Check and tokenise the prompts of `Model.sample`. A response may not go beyond the model's context."""
     if isinstance(given, str | Mapping):
@@ -87,8 +113,12 @@ def read_prompts(
             record = Record("", None, {}, where)
             ids = list(map(int, content))
         else:
-            record = _record(content, where, prompt_format.continues_final_message)
-            ids = encode_prompts([record], prompt_format, spec.context, None)[0].ids
+            if takes_records and isinstance(content, Mapping):
+                record = make_record(content, where, Keys(prompt_is_optional=True))
+            else:
+                record = _record(content, where, prompt_format.continues_final_message)
+                record = replace(record, fields={"prompt": content})
+            ids = prompt_format.encode_checked(record)
         check_tokens(ids, spec.vocab_size, where)
         if len(ids) >= spec.context:
             raise RotaError(f"{where} has {len(ids)} tokens, which fills the model's context of {spec.context}.")
@@ -98,7 +128,7 @@ def read_prompts(
 
 def check_tokens(ids: Sequence[int], vocab_size: int, where: str) -> None:
     """Refuse token ids that the model has no embedding for."""
-    if outside := [token for token in (max(ids), min(ids)) if not 0 <= token < vocab_size]:
+    if outside := [token for token in (max(ids, default=0), min(ids, default=0)) if not 0 <= token < vocab_size]:
         raise RotaError(
             f"{where}: the text has the token {outside[0]}, but the model's vocabulary ends at {vocab_size - 1}. "
             "Give the tokenizer that the model was trained with."

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rota.generation.graphs import DecodeGraphs
-from rota.generation.rows import Request, Row
+from rota.generation.rows import Request, Row, Turns
 from rota.generation.runner import ModelRunner, Runner
 from rota.generation.sampling import Sampling, draw_noise
 from rota.generation.scheduler import Scheduler
@@ -37,7 +37,7 @@ class Engine:
 
     @torch.inference_mode()
     def generate(
-        self, requests: Sequence[Request], progress: Callable[[int], object] | None = None
+        self, requests: Sequence[Request], progress: Callable[[int], object] | None = None, turns: Turns | None = None
     ) -> list[Trajectory]:
         """Return a trajectory for each request. After each step, `progress` is told how many rows have ended.
 
@@ -46,9 +46,9 @@ class Engine:
         """
         if not requests:
             return []
-        rows = [Row(request) for request in requests]
+        rows = [Row(request, index) for index, request in enumerate(requests)]
         pages = self._page_count(requests)
-        scheduler = Scheduler(rows, self.max_rows, pages, shares_prefixes=self.model.spec.shares_prefixes)
+        scheduler = Scheduler(rows, self.max_rows, pages, turns, shares_prefixes=self.model.spec.shares_prefixes)
         runner = self._runner(pages)
         while scheduler.has_work:
             ended = scheduler.ended

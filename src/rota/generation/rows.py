@@ -1,8 +1,8 @@
 """The requests that the engine takes, and the state of each while it is generated."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,32 +19,33 @@ class Turn:
     max_new_tokens: int
 
 
-@dataclass(frozen=True)
-class Turns:
-    """How a sequence goes on after each response.
+class Turns(Protocol):
+    """Decides how sequences go on after each response. A sequence is known by the index of its request."""
 
-    Tensor-parallel ranks must take the same steps, so their futures have to be done when `next_turn` returns.
-    """
+    def submit(self, index: int, response: list[int]) -> None:
+        """Take a response that has ended. Its sequence is paused until `collect` returns its index."""
 
-    # Called with a response that has ended. The sequence is paused until the result is there, and None ends it.
-    next_turn: Callable[[list[int]], Future[Turn | None]]
-    max_tokens: int  # of the whole sequence, which ends unfinished if a turn leaves no room for a response
+    def collect(self, *, block: bool) -> Mapping[int, Turn | None]:
+        """Return the next turns that are ready, where None ends a sequence. With `block`, wait for at least one.
+
+        Tensor-parallel ranks must take the same steps, so they must all get the same result.
+        """
 
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt that waits for one response, or with `turns` for several."""
+    """A prompt that waits for one response, or for several if the engine is given `Turns`."""
 
     prompt_ids: list[int]
     max_new_tokens: int
     stream: np.random.Generator | None = None  # None for greedy decoding
     ends_response: Callable[[Sequence[int]], bool] | None = None  # asked after each token, with the response so far
-    turns: Turns | None = None
+    max_tokens: int = 0  # of the whole sequence, if it may have several turns
 
     @property
     def max_length(self) -> int:
         """The most tokens that it can have in the cache. The last one never goes through the model."""
-        return max(len(self.prompt_ids) + self.max_new_tokens, self.turns.max_tokens if self.turns else 0) - 1
+        return max(len(self.prompt_ids) + self.max_new_tokens, self.max_tokens) - 1
 
     @property
     def page_count(self) -> int:
@@ -56,6 +57,7 @@ class Row:
     """A request and what has been generated for it. The lists of numbers have an entry for each sampled token."""
 
     request: Request
+    index: int = 0  # of its request
     pages: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # of the current response
     logprobs: list[float] = field(default_factory=list)
@@ -91,20 +93,16 @@ class Row:
         """The number of pages that it needs until the current response ends."""
         return pages_for(len(self.prompt) + self.max_new_tokens - 1)
 
-    def start_turn(self, turn: Turn) -> bool:
-        """Make the response and the turn's tokens part of the prompt. Return False if they leave no room to answer."""
-        assert self.request.turns is not None
+    def start_turn(self, turn: Turn) -> None:
+        """Make the response and the turn's tokens part of the prompt."""
         prompt = [*self.prompt, *self.tokens, *turn.tokens]
-        max_new_tokens = min(turn.max_new_tokens, self.request.turns.max_tokens - len(prompt))
+        assert len(prompt) < len(prompt) + turn.max_new_tokens <= self.request.max_tokens
         self.stopped = False
-        if max_new_tokens < 1:
-            return False
         self.kept_length = self.cached_length if self.pages else 0
         self._prompt_mask += [True] * len(self.tokens) + [False] * len(turn.tokens)
         self.prompt = prompt
-        self.max_new_tokens = max_new_tokens
+        self.max_new_tokens = turn.max_new_tokens
         self.tokens = []
-        return True
 
     def trajectory(self) -> Trajectory:
         return Trajectory(

@@ -3,10 +3,9 @@
 import bisect
 from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from rota.generation.pages import PagePool
-from rota.generation.rows import Row, Turn
+from rota.generation.rows import Row, Turns
 from rota.model.attention.cache import PAGE_SIZE
 from rota.model.attention.prefill import NewPrompt
 from rota.model.packing import shared_length
@@ -20,12 +19,21 @@ class Scheduler:
     Without `shares_prefixes` every prompt runs from its start, as a model with a recurrent state needs it to.
     """
 
-    def __init__(self, rows: Iterable[Row], max_rows: int, pages: int, *, shares_prefixes: bool = True) -> None:
+    def __init__(
+        self,
+        rows: Iterable[Row],
+        max_rows: int,
+        pages: int,
+        turns: Turns | None = None,
+        *,
+        shares_prefixes: bool = True,
+    ) -> None:
         self.running: list[Row] = []  # longest first, and then any that have just been admitted
         self.ended = 0  # the number of rows that will not run again
         self._waiting = deque(rows)
         self._continuing: deque[Row] = deque()  # rows that have got their next turn
-        self._paused: list[tuple[Row, Future[Turn | None]]] = []
+        self._paused: dict[int, Row] = {}  # by their indices
+        self._turns = turns
         self._max_rows = max_rows
         self._shares_prefixes = shares_prefixes
         self._pool = PagePool(pages)
@@ -37,7 +45,7 @@ class Scheduler:
 
     def admit(self) -> list[NewPrompt]:
         """Add the rows that fit to the end of `running`, and return their prompts."""
-        self._collect_turns()
+        self._collect_turns(block=False)
         prompts = []
         while (queue := self._continuing or self._waiting) and len(self.running) < self._max_rows:
             prompt = self._allocate(queue[0])
@@ -53,25 +61,27 @@ class Scheduler:
 
     def wait_for_a_turn(self) -> None:
         """Block until a paused row can go on. Call it when `admit` has left nothing to run."""
-        wait([future for _, future in self._paused], return_when=FIRST_COMPLETED)
+        self._collect_turns(block=True)
 
     def retire(self) -> None:
         """Take out the rows whose responses have ended. Those that may get another turn are paused."""
         for row in self.running:
-            if row.is_done and row.request.turns:
-                self._paused.append((row, row.request.turns.next_turn(list(row.tokens))))
+            if row.is_done and self._turns:
+                self._paused[row.index] = row
+                self._turns.submit(row.index, list(row.tokens))
             elif row.is_done:
                 self._end(row)
         self._by_prompt = [row for row in self._by_prompt if not row.is_done]
         self.running = sorted((row for row in self.running if not row.is_done), key=lambda row: -row.cached_length)
 
-    def _collect_turns(self) -> None:
+    def _collect_turns(self, *, block: bool) -> None:
         """Queue or end each paused row whose answer has come."""
-        paused, self._paused = self._paused, []
-        for row, future in paused:
-            if not future.done():
-                self._paused.append((row, future))
-            elif (turn := future.result()) and row.start_turn(turn):
+        if not (self._turns and self._paused):
+            return
+        for index, turn in self._turns.collect(block=block).items():
+            row = self._paused.pop(index)
+            if turn:
+                row.start_turn(turn)
                 self._continuing.append(row)
             else:
                 self._end(row)
@@ -91,7 +101,7 @@ class Scheduler:
     def _evict_one(self) -> None:
         """Free the pages of the row that will need them last. Its tokens are computed again when it goes on."""
         _, *behind_the_first = self._continuing
-        holders = [row for row in (*behind_the_first, *(row for row, _ in self._paused)) if row.pages]
+        holders = [row for row in (*behind_the_first, *self._paused.values()) if row.pages]
         self._release(holders[-1])
 
     def _end(self, row: Row) -> None:

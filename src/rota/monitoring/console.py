@@ -8,6 +8,8 @@ from rota.log import logger
 _ROUND_PARTS = {
     "epoch": "epoch {}",
     "reward_mean": "reward {:6.3f}",
+    "win_rate": "won {:.0%}",
+    "turns": "turns {:.1f}",
     "teacher_kl": "teacher kl {:z.4f}",
     "kl": "kl {:z.4f}",
     "entropy": "entropy {:.2f}",
@@ -51,6 +53,7 @@ def log_evaluation(title: str, summary: Mapping[str, float]) -> None:
         parts += [f"accuracy {summary['accuracy']:.1%} (95% interval {interval})", f"{summary['missing']} unreadable"]
     names = {"reward_mean": "reward", "teacher_kl": "teacher kl", "kl": "kl"}
     parts += [f"{label} {summary[key]:z.4f}" for key, label in names.items() if summary.get(key) is not None]
+    parts += [f"{summary['turns']:.1f} turns"] if "turns" in summary else []
     parts += [f"{summary['cut_off']} cut off", f"mean length {summary['response_length']:.1f}"]
     logger.info(f"{title}: {', '.join(parts)}")
     if "accuracy" in summary:

@@ -252,6 +252,8 @@ def _advise_on_rewards(settings: Settings) -> str:
 
 
 def _advise_on_cut_off(settings: Settings) -> str:
+    if settings.get("env") or settings.get("tools"):
+        return "Raise --max_turns, --max_new_tokens or --max_seq_len. A rollout's `ending` says which limit it has met."
     verb = "raise" if settings.get("truncation_penalty") else "set"
     return (
         "Raise --max_new_tokens (and --max_seq_len, if you gave it), ask for brevity with --prompt_template, or "

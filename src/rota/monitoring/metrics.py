@@ -12,7 +12,7 @@ from rota.algorithms.advantages import explained_variance
 from rota.algorithms.experience import Experience
 from rota.errors import RotaError
 from rota.rollout.rollout import Rollout
-from rota.rollout.statistics import mean_kl, mean_or_none, reward_means
+from rota.rollout.statistics import episode_metrics, mean_kl, mean_or_none, reward_means
 
 Step = Mapping[str, float]  # what `Model.update` returns
 
@@ -51,6 +51,10 @@ def rollout_metrics(rollouts: Sequence[Rollout], experiences: Sequence[Experienc
         "prompt_tokens": sum(len(trajectory.tokens) - trajectory.num_actions for trajectory in trajectories),
         "response_tokens": sum(trajectory.num_actions for trajectory in trajectories),
         **reward_means(rollouts),
+        **episode_metrics(trajectories),
+        **(
+            {"win_rate": fmean(t.episode.won for t in trajectories if t.episode)} if "env" in rollouts[0].totals else {}
+        ),
     }
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from rota.algorithms.experience import Experience
 from rota.rewards.reward import KINDS
 from rota.rollout.rollout import Rollout
+from rota.rollout.statistics import episode_fields
 
 
 def rollout_line(rollout: Rollout, experience: Experience) -> dict[str, Any]:
@@ -33,8 +34,10 @@ def rollout_line(rollout: Rollout, experience: Experience) -> dict[str, Any]:
         "values": None if rollout.values is None else _rounded(experience.values),
         "advantages": _rounded(experience.advantages),
     }
-    if not all(trajectory.response_mask):
+    if episode := trajectory.episode:
         line["action_mask"] = trajectory.response_mask
+        line["group"] = trajectory.group
+        line |= episode_fields(episode)
     if rollout.left_out:
         line["left_out"] = rollout.left_out
     if rollout.extra:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,6 +36,13 @@ class Group:
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.handle)
         return tensor
+
+    def broadcast(self, item: Any) -> Any:
+        """Return the first rank's Python object on every rank."""
+        box = [item]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self.handle, group_src=0)
+        return box[0]
 
     def sum_each_(self, tensors: Sequence[Tensor]) -> None:
         """Sum each tensor over the ranks in place, with one all-reduce for each bucket of tensors."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from ray import cloudpickle
 
+from rota.config.groups.episodes import EPISODE_FLAGS
 from rota.engine.session import Session
 from rota.model.flops import forward_flops
 from rota.parallel.mesh import Mesh
@@ -42,7 +43,7 @@ class RolloutWorker(Worker):
     """Runs the collector. It keeps only a copy of the weights between calls, so another can replace it at any time."""
 
     def prepare(self, init: WorkerInit) -> None:
-        self._plan = self._start(init, ["reward_fn"])
+        self._plan = self._start(init, ["reward_fn", *EPISODE_FLAGS])
         self._session = Session.for_workload(rollout_workload(self._plan), Mesh(self.device), offload=False)
         self._models = build_models(self._plan, self._session)
         self._collector = build_collector(self._plan, self._models, lambda: self._version > 0)

@@ -16,7 +16,7 @@ from rota.log import logger
 SIGNATURES = "NAME(prompts, responses, records), or as in TRL NAME(prompts, completions, **columns)"
 
 _TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-_OWN_KEYWORDS = ("round_number", "is_evaluation", "truncated")
+_OWN_KEYWORDS = ("round_number", "is_evaluation", "truncated", "episodes")
 _WITHHELD_COLUMNS = ("prompt", "completion")  # TRL does not pass these, so Rota does only if they are asked for
 
 
@@ -107,6 +107,8 @@ def call(function: Function, responses: Sequence[Response], columns: Collection[
     records = [response.prompt.record for response in responses]
     parameters = parameters_of(function)
     offered = {**vars(context), "truncated": [not response.finished for response in responses]}
+    if "episodes" in parameters:
+        offered["episodes"] = [deepcopy(response.trajectory.episode) for response in responses]
     if not follows_trl(function, columns):
         prompts = [record.instruction for record in records]
         fields = [deepcopy(dict(record.fields)) for record in records]
@@ -132,9 +134,11 @@ def _prompt(record: Record) -> str | list[dict[str, Any]]:
     return [deepcopy(dict(turn)) for turn in record.turns]
 
 
-def _completion(response: Response) -> str | list[dict[str, str]]:
-    is_conversation = response.prompt.record.is_conversation
-    return [{"role": "assistant", "content": response.text}] if is_conversation else response.text
+def _completion(response: Response) -> str | list[dict[str, Any]]:
+    if not response.prompt.record.is_conversation:
+        return response.text
+    episode = response.trajectory.episode
+    return deepcopy(episode.messages) if episode else [{"role": "assistant", "content": response.text}]
 
 
 def _only(keywords: dict[str, Any], names: Collection[str]) -> dict[str, Any]:

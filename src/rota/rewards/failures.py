@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from rota.data.prompts import Response
-from rota.errors import RewardError
+from rota.errors import SKIP_ADVICE, RewardError
 from rota.log import logger
 from rota.rewards.reward import Score
 
 Call = Callable[[Sequence[Response]], list[Score]]
-
-SKIP_ADVICE = "With --on_reward_error skip, the run leaves such samples out and goes on."
 
 # HTTP clients share no base class, but their exceptions have names like these.
 _SERVICE_ERRORS = re.compile("Connect|Timeout|HTTP|URL|API|RateLimit|Transport")

@@ -9,9 +9,8 @@ from typing import Any
 from rota.config.groups.judge import JudgeFlags
 from rota.data.prompts import Response
 from rota.engine.context import Context
-from rota.errors import RewardError
+from rota.errors import SKIP_ADVICE, RewardError
 from rota.log import logger
-from rota.rewards.failures import SKIP_ADVICE
 from rota.rewards.judge_prompt import JudgePrompt, read_verdict
 from rota.rewards.reward import Reward, Score, ScoringStep, on_last_actions
 from rota.user_code.calling import wait_for

@@ -14,7 +14,7 @@ from rota.errors import RewardError
 
 _LARGEST_REWARD = 1e15  # its square must be finite in fp32 too
 
-KINDS = ("model", "function", "grader", "judge", "teacher")
+KINDS = ("model", "function", "grader", "judge", "teacher", "env")
 
 Failure = Literal["failed", "unreadable"]
 

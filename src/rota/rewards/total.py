@@ -37,6 +37,6 @@ def with_length_penalties(score: Tensor, response: Response, flags: RewardFlags)
     penalty = 0.0 if response.finished else flags.truncation_penalty
     if buffer := flags.overlong_buffer:
         # DAPO's penalty is 0 up to `buffer` tokens before the limit, and rises in a straight line to 1 at the limit.
-        room = response.prompt.max_new_tokens - response.trajectory.num_actions
+        room = response.prompt.max_new_tokens - max(response.trajectory.turn_lengths, default=0)
         penalty += max(0.0, 1 - room / buffer)
     return score - on_last_action(penalty, len(score))

@@ -12,10 +12,12 @@ from rota.algorithms.kl import compare_with_sampler
 from rota.config.train import TrainConfig
 from rota.data.prompts import Prompt, Response
 from rota.engine.model import Model
+from rota.environments.rules import EpisodeRules
 from rota.errors import RotaError
 from rota.generation.sampling import Sampling
 from rota.rewards.reward import Reward, Score, ScoringStep
 from rota.rewards.total import sums_by_kind, weighted_sum, with_length_penalties
+from rota.rollout.critic_inputs import critic_trajectories
 from rota.rollout.dynamic_sampling import collect_with_replacements
 from rota.rollout.rollout import LeftOut, Rollout
 from rota.trajectory import Trajectory
@@ -35,6 +37,7 @@ class RolloutCollector:
     rewards: Sequence[Reward]
     training_set: Sequence[Prompt]  # from which dynamic sampling draws replacements
     differs_from_reference: Callable[[], bool]  # whether the actor does so now
+    rules: EpisodeRules | None = None  # if the samples are episodes
 
     def collect(self, number: int, prompts: Sequence[Prompt], version: int, run_phase: RunPhase) -> list[Rollout]:
         """Sample and score the responses of round `number`. They have no values yet."""
@@ -55,13 +58,23 @@ class RolloutCollector:
         config = self.config
         n = config.samples_per_prompt
         sampling = Sampling(config.temperature, config.top_k, config.top_p, config.min_p)
-        generated = run_phase("sample", partial(self.actor.generate, prompts, n, sampling, number))
-        return [Response(prompts[t.group], t) for t in self.actor.annotate(generated, prompts, sampling, number)]
+        generated = run_phase("sample", partial(self.actor.generate, prompts, n, sampling, number, self.rules))
+        return [Response.to(prompts[t.group], t) for t in self.actor.annotate(generated, prompts, sampling, number)]
 
     def score(
         self, responses: Sequence[Response], when: ScoringStep, version: int, run_phase: RunPhase
     ) -> list[Rollout]:
-        """Add the reference's log-probabilities and the rewards to the responses."""
+        """Add the reference's log-probabilities and the rewards to the responses. A failed episode gets neither."""
+        playable = [response for response in responses if not response.trajectory.has_failed]
+        scored = iter(self._score(playable, when, version, run_phase) if playable else ())
+        failure = {reward.name: Score(None, "failed") for reward in self.rewards}
+        return [
+            self._rollout(r, version, None, failure) if r.trajectory.has_failed else next(scored) for r in responses
+        ]
+
+    def _score(
+        self, responses: Sequence[Response], when: ScoringStep, version: int, run_phase: RunPhase
+    ) -> list[Rollout]:
         references: Sequence[Tensor | None] = [None] * len(responses)
         if self.reference:
             references = run_phase("reference", partial(self._reference_logprobs, [r.trajectory for r in responses]))
@@ -76,14 +89,19 @@ class RolloutCollector:
 
     def add_values(self, rollouts: list[Rollout], run_phase: RunPhase) -> list[Rollout]:
         """Add the critic's values to the rollouts, if there is a critic. A shared one's came with the samples."""
-        trajectories = [rollout.trajectory for rollout in rollouts]
+        trajectories = critic_trajectories(rollouts, self.actor.prompt_format.tokenizer, self.config)
+        critic = self.critic or self.actor
         if self.config.has_shared_critic:
             values = _finite_values([t.values for t in trajectories if t.values is not None])
         elif self.critic:
             values = run_phase("values", partial(self._values, trajectories))
         else:
             return rollouts
-        return [replace(rollout, values=row) for rollout, row in zip(rollouts, values, strict=True)]
+        final_values = [0.0] * len(rollouts)
+        if any(trajectory.next_tokens is not None for trajectory in trajectories):
+            final_values = run_phase("values-final", partial(critic.final_values, trajectories))
+        rows = zip(rollouts, values, final_values, strict=True)
+        return [replace(rollout, values=row, final_value=final_value) for rollout, row, final_value in rows]
 
     def _reference_logprobs(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
         assert self.reference is not None

@@ -9,10 +9,11 @@ from typing import Any
 from rota.data.prompts import Prompt, Response
 from rota.engine.context import Context
 from rota.engine.model import Model
+from rota.environments.rules import EpisodeRules
 from rota.rewards.grading import grade_responses
 from rota.rewards.reward import ScoringStep
 from rota.rollout.collector import RolloutCollector, run_directly
-from rota.rollout.statistics import logged_metrics, mean_kl, mean_or_none, reward_means
+from rota.rollout.statistics import episode_fields, episode_metrics, logged_metrics, mean_kl, mean_or_none, reward_means
 from rota.trajectory import Trajectory
 
 
@@ -29,11 +30,15 @@ def evaluate_policy(
 ) -> Evaluation:
     """Evaluate an actor after so many rounds, by the grader of `task` or else by its KL and its other rewards."""
     when = ScoringStep(rounds, is_evaluation=True)
-    responses = answer_greedily(collector.actor, prompts)
+    responses = answer_greedily(collector.actor, prompts, collector.rules)
     if task:
         evaluation = grade_answers(task, prompts, responses, collector.actor.session.context)
     else:
         evaluation = _score_answers(collector, prompts, responses, when)
+    if collector.config.env:
+        wins = count_wins(prompts, responses)
+        results = [{**scored, **won} for scored, won in zip(evaluation.results, wins.results, strict=True)]
+        evaluation = Evaluation(wins.summary | evaluation.summary, results)
     if teachers := [reward for reward in collector.rewards if reward.kind == "teacher"]:
         # Greedy answers would not measure a KL. These are sampled, with the same random numbers in each evaluation.
         sampled = collector.sample(0, [response.prompt for response in responses], run_directly)
@@ -42,11 +47,11 @@ def evaluate_policy(
     return evaluation
 
 
-def answer_greedily(policy: Model, prompts: Sequence[Prompt]) -> list[Response]:
+def answer_greedily(policy: Model, prompts: Sequence[Prompt], rules: EpisodeRules | None = None) -> list[Response]:
     """Return the greedy response to each prompt that leaves room for one."""
     answerable = [prompt for prompt in prompts if prompt.max_new_tokens > 0]
-    trajectories = policy.annotate(policy.generate(answerable, 1, None, 0), answerable, None, 0)
-    return [Response(*pair) for pair in zip(answerable, trajectories, strict=True)]
+    trajectories = policy.annotate(policy.generate(answerable, 1, None, 0, rules), answerable, None, 0)
+    return [Response.to(*pair) for pair in zip(answerable, trajectories, strict=True)]
 
 
 def grade_answers(task: str, prompts: Sequence[Prompt], responses: Sequence[Response], context: Context) -> Evaluation:
@@ -56,16 +61,32 @@ def grade_answers(task: str, prompts: Sequence[Prompt], responses: Sequence[Resp
     grades = grade_responses("grade", task, in_order, context)
     for result, verdict in zip(results, grades, strict=True):
         result.update(predict=verdict.predict, correct=verdict.correct and result["finished"])
-    right = sum(result["correct"] for result in results)
-    low, high = wilson_interval(right, len(results))
     summary = {
-        "accuracy": right / len(results),
-        "accuracy_low": low,
-        "accuracy_high": high,
+        **_accuracy(results),
         "missing": sum(verdict.predict is None for verdict in grades),
         "grader_errors": sum(verdict.failed for verdict in grades),
     }
     return Evaluation(summary | _lengths(results, responses), results)
+
+
+def count_wins(prompts: Sequence[Prompt], responses: Sequence[Response]) -> Evaluation:
+    """Return the share of an environment's episodes that were won as the accuracy. One that failed counts as lost."""
+    results = _results(_one_for_each(prompts, responses))
+    for result in results:
+        result["correct"] = result.get("won", False)
+        result["predict"] = None if "failure" in result else "won" if result["correct"] else "lost"
+    summary = {
+        **_accuracy(results),
+        "missing": sum("failure" in result for result in results),
+        "reward_env": mean_or_none(sum(r["turn_rewards"]) for r in results if "won" in r and "failure" not in r),
+    }
+    return Evaluation(summary | _lengths(results, responses), results)
+
+
+def _accuracy(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    right = sum(result["correct"] for result in results)
+    low, high = wilson_interval(right, len(results))
+    return {"accuracy": right / len(results), "accuracy_low": low, "accuracy_high": high}
 
 
 def wilson_interval(right: int, count: int) -> tuple[float, float]:
@@ -114,6 +135,7 @@ def _results(responses: Sequence[Response]) -> list[dict[str, Any]]:
             "predict": None,
             "correct": None,
             "finished": response.finished,
+            **(episode_fields(episode) if (episode := response.trajectory.episode) else {}),
         }
         for response in responses
     ]
@@ -124,4 +146,5 @@ def _lengths(results: Sequence[dict[str, Any]], responses: Sequence[Response]) -
         "cut_off": sum(not result["finished"] for result in results),
         "records": len(results),
         "response_length": fmean(response.trajectory.num_actions for response in responses),
+        **episode_metrics([response.trajectory for response in responses]),
     }

@@ -24,6 +24,7 @@ class Rollout:
     score: Tensor  # their weighted sum, or zeros if there is none
     reward: Tensor  # that sum less the penalties for its length, before scaling and the KL penalty
     values: Tensor | None = None  # the critic's
+    final_value: float = 0.0  # the critic's, of the state after the last action
     kl_estimates: Tensor | None = None  # of the KL from the reference, for the metrics
     left_out: LeftOut | None = None
     totals: dict[str, float | None] = field(default_factory=dict)  # by each source's name, before its weight

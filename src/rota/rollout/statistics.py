@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rota.environments.tools import ERROR_KEY
 from rota.errors import RewardError
 from rota.rollout.rollout import Rollout
+from rota.trajectory import Episode, Trajectory
 
 
 def mean_or_none(values: Iterable[float | None]) -> float | None:
@@ -40,6 +42,31 @@ def reward_means(rollouts: Sequence[Rollout]) -> dict[str, float | None]:
     if "judge" in rollouts[0].totals:
         counts["unreadable_verdicts"] = sum("judge_reply" in rollout.extra for rollout in rollouts)
     return means | counts
+
+
+def episode_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    """Return the mean number of turns, tool calls and tool errors of the trajectories that are episodes."""
+    episodes = [trajectory.episode for trajectory in trajectories if trajectory.episode]
+    if not episodes:
+        return {}
+    results = [message for episode in episodes for message in episode.messages if message["role"] == "tool"]
+    return {
+        "turns": fmean(len(episode.turn_lengths) for episode in episodes),
+        "tool_calls": len(results) / len(episodes),
+        "tool_errors": sum(ERROR_KEY in message for message in results) / len(episodes),
+    }
+
+
+def episode_fields(episode: Episode) -> dict[str, Any]:
+    """Return an episode as the files of rollouts and results hold it."""
+    return {
+        "messages": episode.messages,
+        "turn_lengths": episode.turn_lengths,
+        "turn_rewards": episode.rewards,
+        "ending": episode.ending,
+        "won": episode.won,
+        **({"failure": episode.failure} if episode.failure else {}),
+    }
 
 
 def logged_metrics(rollouts: Sequence[Rollout], taken_names: Iterable[str]) -> dict[str, Any]:

@@ -13,13 +13,17 @@ from rota.algorithms.checked import call_loss
 from rota.algorithms.kl import estimate_kl
 from rota.config.train import FUNCTION_FLAGS, TrainConfig
 from rota.config.values import KlEstimator
+from rota.environments.rules import with_environment
 from rota.errors import LossError, RotaError
 from rota.functions import Function, check_signature, function_name, parameters_of
 from rota.log import logger
 from rota.user_code.loading import load_functions
 
 # A loss or an advantage function gets these flags if it has parameters of the same names.
-_FLAGS_AS_PARAMETERS = ("clip_range", "clip_range_high", "value_clip", "gamma", "gae_lambda", "scale_advantages")
+_FLAGS_AS_PARAMETERS = (
+    *("clip_range", "clip_range_high", "value_clip"),
+    *("gamma", "gae_lambda", "discount_by", "whiten_advantages", "scale_advantages"),
+)
 
 
 UserFunctions = Mapping[str, Sequence[Function]]  # by the flag that gives them
@@ -28,12 +32,14 @@ UserFunctions = Mapping[str, Sequence[Function]]  # by the flag that gives them
 def load_user_functions(config: TrainConfig, flags: Iterable[str] = FUNCTION_FLAGS) -> UserFunctions:
     """Import the functions that these flags name, and check that a loss and an advantage function can be called."""
     functions = load_functions({flag: config.function_sources(flag) for flag in flags})
+    if "env" in functions:
+        functions = with_environment(functions, config)
     for loss in functions.get("loss_fn", ()):
         check_signature(with_flags(loss, config), "loss_fn", "NAME(batch), returning one loss for each action", None)
     for function in functions.get("advantage_fn", ()):
-        offered = ["action_rewards", "values"] if config.has_critic else ["action_rewards"]
+        offered = ["action_rewards", "values", "final_values"] if config.has_critic else ["action_rewards"]
         optional = {name: None for name in offered if name in parameters_of(function)}
-        expected = f"NAME(trajectories, rewards), which may also take {' and '.join(offered)}"
+        expected = f"NAME(trajectories, rewards), which may also take {', '.join(offered)}"
         check_signature(with_flags(function, config), "advantage_fn", expected, [], [], **optional)
     for function in (*functions.get("loss_fn", ()), *functions.get("advantage_fn", ())):
         _warn_of_flags_without_effect(function, config)

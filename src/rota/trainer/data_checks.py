@@ -1,6 +1,7 @@
 """Checking that the prompts suit the models."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rota.config.evaluate import EvaluateConfig
 from rota.config.train import TrainConfig
@@ -21,7 +22,8 @@ _MAX_RECORDS_NAMED = 20
 
 def read(config: TrainConfig | EvaluateConfig, flag: str, pins: Pins) -> list[Record]:
     """Read the records of --train_file or --label_file."""
-    records = read_records(getattr(config, flag), flag, Keys.from_flags(config, pins.prompt_rules, config.label_key))
+    keys = replace(Keys.from_flags(config, pins.prompt_rules, config.label_key), prompt_is_optional=bool(config.env))
+    records = read_records(getattr(config, flag), flag, keys)
     return [under_rules(record, pins.prompt_rules) for record in records]
 
 
@@ -32,7 +34,9 @@ def warn_of_overlap(training: Sequence[Record], held_out: Sequence[Record]) -> N
         texts = (*(turn["content"] for turn in record.history if turn["role"] != "system"), record.instruction)
         return " ".join(" ".join(texts).casefold().split())
 
-    places = {normalised(record): record.where for record in reversed(training)} if held_out else {}
+    places = (
+        {normalised(record): record.where for record in reversed(training) if record.has_prompt} if held_out else {}
+    )
     if repeated := [f"{record.where} ({place})" for record in held_out if (place := places.get(normalised(record)))]:
         logger.warning(
             f"{len(repeated)} of the {len(held_out)} held-out prompts are also in the training set, which makes "
@@ -45,6 +49,7 @@ def warn_of_misread_prompts(
 ) -> None:
     """Warn of the prompts that the model, or a reward model, would not see as their records mean them."""
     notices = Notices()
+    prompts = [prompt for prompt in prompts if prompt.record.has_prompt]
     prompt_checks.check_prompts((prompt.record for prompt in prompts), form, notices)
     if reward_form and reward_form.chat_template:
         check = prompt_checks.TemplateCheck(reward_form, notices, "the reward model's chat template")
@@ -73,9 +78,8 @@ def warn_of_escapes(stop: Sequence[str] | None) -> None:
             logger.warning(f"--stop {text} has a backslash and an n, not a line break. In bash, write $'{text}'.")
 
 
-def check_contexts(prompts: Sequence[Prompt], specs: Mapping[str, ModelSpec]) -> None:
+def check_contexts(longest: int, specs: Mapping[str, ModelSpec]) -> None:
     """Refuse sequences that a model has no positions for, and warn of those beyond what it was trained on."""
-    longest = max(len(prompt.ids) + prompt.max_new_tokens for prompt in prompts if prompt.max_new_tokens > 0)
     for name, spec in specs.items():
         if longest > spec.context and spec.hard_context:
             raise RotaError(

@@ -25,6 +25,8 @@ def grades_held_out(config: TrainConfig, training: Sequence[Record], held_out: S
     if config.label_key and not has_labels and all(record.label is None for record in training):
         names = first_few([str(name) for name in training[0].fields], limit=12)
         raise RotaError(f"{training[0].where}: no record has --label_key {config.label_key}. This one has {names}.")
+    if config.env:  # an episode is won or lost by the environment's rules
+        return False
     if config.task is None:
         if has_labels and not (config.reward_fn or config.judge_url):  # which may read the labels themselves
             logger.warning("--label_file has labels, but without --task there is no grader, and so no accuracy.")
@@ -34,6 +36,12 @@ def grades_held_out(config: TrainConfig, training: Sequence[Record], held_out: S
             "--label_file has no labels, so there is no accuracy. If it has, name their field with --label_key."
         )
     return has_labels
+
+
+def check_critic_labels(config: TrainConfig, training: Sequence[Record]) -> None:
+    """Refuse --critic_reads_label if there is no label to read."""
+    if config.critic_reads_label and all(record.label is None for record in training):
+        raise RotaError("--critic_reads_label needs records with labels. Name their field with --label_key.")
 
 
 def find_bad_labels(config: GraderFlags, flag: str, records: Sequence[Record]) -> BadLabels:

@@ -51,7 +51,14 @@ def build_collector(plan: Plan, models: Models, actor_has_trained: Callable[[], 
 
     rewards = build_rewards(plan, models.actor.session)
     return RolloutCollector(
-        plan.config, models.actor, models.reference, models.critic, rewards, plan.training_set, differs_from_reference
+        plan.config,
+        models.actor,
+        models.reference,
+        models.critic,
+        rewards,
+        plan.training_set,
+        differs_from_reference,
+        plan.episode_rules(),
     )
 
 

@@ -14,13 +14,15 @@ from rota.algorithms.schedules import lr_factor
 from rota.checkpointing.fingerprints import digest, model_parts, record_parts, tokenizer_parts
 from rota.checkpointing.run_record import RunRecord
 from rota.config.train import FUNCTION_FLAGS, TrainConfig
-from rota.config.values import read_seconds
+from rota.config.values import is_environment_id, read_seconds
 from rota.data.prompts import Prompt, PromptFormat, choose_format, encode_prompts
 from rota.data.unused_fields import report_unused_fields
 from rota.engine.budgets import PlannedModel, Workload
 from rota.engine.loading import Pins, sampling_stop_ids
 from rota.engine.saving import PROMPTING_FLAGS, Provenance
 from rota.engine.size_checks import check_cache, check_lora_rank, check_round
+from rota.environments.rules import EpisodeRules, longest_sequence, make_rules, with_held_out_seeds
+from rota.environments.tools import tool_schemas
 from rota.errors import explaining_paths
 from rota.functions import parameters_of
 from rota.parallel.device import choose_device, choose_dtype
@@ -123,8 +125,17 @@ class Plan:
         lr = config.lr * self.first_round_lr_scale if number == 1 else config.lr
         return lr * lr_factor(config.lr_schedule, number - waited, self.total_rounds - waited, config.lr_warmup_rounds)
 
+    def episode_rules(self) -> EpisodeRules | None:
+        """Return how episodes are played, or None if each prompt gets one response. It needs the loaded functions."""
+        config = self.config
+        model_type = self.sources.actor.base.model_type
+        limits = config.max_new_tokens, self.max_seq_len
+        return make_rules(config, self.functions, self.prompt_format, model_type, self.stop_ids, *limits)
+
     @cached_property
     def longest_sequence(self) -> int:
+        if self.config.has_episodes:
+            return self.max_seq_len
         return max(len(prompt.ids) + prompt.max_new_tokens for prompt in self.training_set)
 
     @property
@@ -133,6 +144,8 @@ class Plan:
 
         It is `max_seq_len` as in llama-rlhf, unless that was lifted to the model's context.
         """
+        if self.config.has_episodes:
+            return None
         default = TrainConfig.model_fields["max_seq_len"].default
         is_lifted = self.config.max_new_tokens and self.max_seq_len == self.sources.actor.base.spec.context > default
         length = self.longest_sequence if is_lifted else self.max_seq_len
@@ -183,7 +196,7 @@ class Plan:
         has_fresh_adapter = not all(model.adapter.loras for model in self.sources.trainable.values())
         settings["lora_rank"] = config.lora_rank if has_fresh_adapter else None
         settings["lora_alpha"] = None if config.lora_alpha == settings["lora_rank"] else config.lora_alpha
-        if config.reward_fn or config.judge_url:  # these may read every field of a record
+        if config.reward_fn or config.judge_url or config.env:  # these may read every field of a record
             settings["train_file"] = f"fields {digest(record_parts(self.training_set, with_fields=True))[:16]}"
         contents = {
             "actor_ckpt_dir": digest([sorted(self.stop_ids), *model_parts(self.sources.actor)]),
@@ -195,10 +208,12 @@ class Plan:
         for flag in FUNCTION_FLAGS:
             if sources := config.function_sources(flag):
                 contents[flag] = digest(map(function_source, sources))
+        if is_environment_id(config.env):
+            contents["env"] = str(config.env)
         if self.judge_prompt:
             contents["judge_prompt"] = digest([self.judge_prompt.template])
         if self.held_out:
-            contents["label_file"] = digest(record_parts(self.held_out, with_fields=False))
+            contents["label_file"] = digest(record_parts(self.held_out, with_fields=bool(config.env)))
         return RunRecord(
             run_id=uuid.uuid4().hex,
             today=self.pins.today,
@@ -227,6 +242,7 @@ def make_plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     grader_rewards = "grader" in dict(config.reward_weights)
     bad_in_training = label_checks.find_bad_labels(config, "train_file", training_records if grader_rewards else [])
     bad_in_held_out = label_checks.find_bad_labels(config, "label_file", held_out_records if grades_held_out else [])
+    label_checks.check_critic_labels(config, training_records)
     data_checks.warn_of_overlap(training_records, held_out_records)
     data_checks.warn_of_escapes(config.stop)
     functions = load_user_functions(config)
@@ -239,7 +255,7 @@ def make_plan(config: TrainConfig, ranks: int | None = None) -> Plan:
         judge_prompt.check_fields([] if grades_held_out else held_out_records, "label_file")
     named = [name for function in functions["reward_fn"] for name in parameters_of(function)]
     named += judge_prompt.named_columns if judge_prompt else ()
-    passes_all = any(gets_all_columns(function, columns) for function in functions["reward_fn"])
+    passes_all = bool(config.env) or any(gets_all_columns(function, columns) for function in functions["reward_fn"])
     for flag, records in ("train_file", training_records), ("label_file", held_out_records):
         report_unused_fields(records, flag, named=named, passes_all=passes_all)
 
@@ -251,17 +267,17 @@ def make_plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     kv_heads = {name: spec.splittable_heads for name, spec in specs.items()}
     tensor_size = choose_tensor_size(config.tensor_parallel_size or 1, ranks, kv_heads)  # a default is chosen below
     prompt_format = choose_format(config, sources.tokenizer, pins.prompt_rules)
-    max_seq_len = config.settled_max_seq_len(specs["actor"].context)
+    prompt_format = prompt_format.with_tools(tool_schemas(functions["tools"]))
+    max_seq_len = config.settled_max_seq_len(specs["actor"].context, has_episodes=config.has_episodes)
     training_set = encode_prompts(training_records, prompt_format, max_seq_len, config.max_new_tokens, config.stop)
     held_out = encode_prompts(held_out_records, prompt_format, max_seq_len, config.max_new_tokens, config.stop)
     training_set = label_checks.without_labels(training_set, bad_in_training)
-    held_out = label_checks.without_labels(held_out, bad_in_held_out)
+    held_out = with_held_out_seeds(label_checks.without_labels(held_out, bad_in_held_out))
     reward_format = sources.reward_model.form if sources.reward_model else None
     data_checks.warn_of_misread_prompts([*training_set, *held_out], prompt_format, reward_format)
     vocab_size = min(specs[name].vocab_size for name in sources.trainable)
     data_checks.check_prompts(training_set, vocab_size, max_seq_len, "left out of training")
     data_checks.check_prompts(held_out, vocab_size, max_seq_len, data_checks.UNANSWERED)
-    data_checks.check_contexts([*training_set, *held_out], specs)
     plan = Plan(
         config=config,
         paths=paths,
@@ -280,6 +296,7 @@ def make_plan(config: TrainConfig, ranks: int | None = None) -> Plan:
         dtype=choose_dtype(config.dtype, device),
         tensor_size=tensor_size,
     )
+    data_checks.check_contexts(longest_sequence([*training_set, *held_out], plan.episode_rules()), specs)
     check_lora_rank(config.lora_rank, sources.trainable.values())
     layout = choose_layout(plan.workload(), device, ranks, kv_heads, saved_layout(paths, device))
     plan = replace(plan, config=config.with_buffer_size(layout.max_buffer_size), tensor_size=layout.tensor_size)

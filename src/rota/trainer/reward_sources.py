@@ -8,6 +8,7 @@ from rota.engine.transformers_model import TransformersModel
 from rota.functions import Function, function_name
 from rota.parallel.device import DTYPES
 from rota.rewards.classifier import ClassifierReward
+from rota.rewards.environment import EnvironmentReward
 from rota.rewards.function import FunctionReward, FunctionSettings
 from rota.rewards.grading import GraderReward
 from rota.rewards.judge import JudgeReward
@@ -35,6 +36,8 @@ def build_rewards(plan: Plan, session: Session) -> list[Reward]:
             assert plan.judge_prompt is not None
             timeout = config.reward_timeout
             rewards.append(JudgeReward(kind, weight, config, plan.judge_prompt, timeout, skips, session.context))
+        elif kind == "env":
+            rewards.append(EnvironmentReward(kind, weight))
         elif kind == "teacher":
             rewards.append(_teacher(weight, plan, session))
         else:

@@ -6,16 +6,17 @@ from statistics import median_low
 from rota.config.train import TrainConfig
 from rota.data.prompts import Prompt
 from rota.data.tokenizers import Tokenizer
-from rota.functions import parameters_of
+from rota.functions import function_name, parameters_of
 from rota.model.layout import body_size
 from rota.trainer.algorithm import choose_advantage_fn
 from rota.trainer.plan import Plan
 from rota.trainer.supervised.plan import SupervisedPlan
+from rota.trajectory import Trajectory
 from rota.weights.checkpoint import Checkpoint
 
 _SHOWN_CHARACTERS = 600
 _OWN_FUNCTIONS = {"advantage_fn": "advantages", "loss_fn": "the loss"}
-_FOR_A_CRITIC = ("critic_lr", "value_clip", "gamma", "gae_lambda")
+_FOR_A_CRITIC = ("critic_lr", "value_clip", "gamma", "gae_lambda", "critic_lambda", "discount_by", "whiten_advantages")
 
 
 def describe_run(plan: Plan, ranks: int = 1) -> str:
@@ -32,6 +33,7 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
         f"reward  {_describe_reward(plan)}",
         *([f"KL to   {describe_model(sources.reference)}"] if sources.reference else []),
         *_describe_own_functions(config),
+        *_describe_episodes(plan),
         f"run     {len(plan.training_set)} prompts, {plan.epoch_of(plan.total_rounds)} epoch(s), "
         f"{plan.total_rounds} round(s); "
         f"{plan.dtype}{weights} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
@@ -49,7 +51,8 @@ def describe_supervised_run(plan: SupervisedPlan) -> str:
     """Return the lines that name a supervised run's model, its size, and what it makes of its first record."""
     first = plan.training_set[0][0][0]
     prompt = plan.prompt_format.tokenizer.spell(first.tokens[: -first.response_length])
-    response = plan.prompt_format.tokenizer.spell(first.tokens[-first.response_length :])
+    learned = first.actions if isinstance(first, Trajectory) else first.tokens[-first.response_length :]
+    response = plan.prompt_format.tokenizer.spell(learned)
     half = _SHOWN_CHARACTERS // 2
     return (
         f"model   {describe_model(plan.checkpoint)}\n"
@@ -64,6 +67,8 @@ def describe_supervised_run(plan: SupervisedPlan) -> str:
 def describe_prompts(prompts: Sequence[Prompt], tokenizer: Tokenizer, stop_ids: Collection[int]) -> list[str]:
     """Return the lines that show the first prompt as the model sees it, and the lengths of all."""
     first = prompts[0]
+    if not first.record.has_prompt:
+        return ["prompt  comes from the environment's reset"]
     text = tokenizer.spell(first.ids)
     label = first.record.label
     half = _SHOWN_CHARACTERS // 2
@@ -91,6 +96,18 @@ def _describe_own_functions(config: TrainConfig) -> list[str]:
     return [f"update  {config.algorithm}, with {' and '.join(parts)}"] if parts else []
 
 
+def _describe_episodes(plan: Plan) -> list[str]:
+    config = plan.config
+    if not config.has_episodes:
+        return []
+    turns = f"{config.max_turns} turn(s) and " if config.max_turns else ""
+    lines = [f"episode at most {turns}{plan.max_seq_len} tokens"]
+    if config.tools:
+        names = ", ".join(map(function_name, plan.functions["tools"]))
+        lines.append(f"tools   {names}, which run with your rights on arguments that the model chooses")
+    return lines
+
+
 def _describe_critic(plan: Plan) -> str:
     config = plan.config
     if config.has_shared_critic:
@@ -112,6 +129,7 @@ def _describe_reward(plan: Plan) -> str:
     sources = plan.sources
     config = plan.config
     names = {"grader": f"the {config.task} grader", "judge": f"the judge {config.judge_model} at {config.judge_url}"}
+    names["env"] = f"the environment {config.recorded()['env']}"
     if sources.teacher:
         names["teacher"] = f"the log-probabilities of the teacher {describe_model(sources.teacher)}"
     if sources.reward_model:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rota.algorithms.advantages import gae
+from rota.algorithms.advantages import explained_variance, gae, minus_mean_return, whiten
 from rota.algorithms.aggregation import loss_weights
 from rota.algorithms.checked import call_advantage_fn
 from rota.algorithms.columns import Column
@@ -28,6 +28,7 @@ class TrainBatch:
 
     rollouts: Sequence[Rollout]
     experiences: list[Experience]
+    falls_back: bool = False  # whether --critic_fallback has replaced the critic's baseline
 
     @property
     def trajectories(self) -> list[Trajectory]:
@@ -85,17 +86,41 @@ def make_train_batch(
         return TrainBatch(rollouts, experiences)
 
     # The function gets copies, since it may change them in place. It runs on one rank, since it may be random.
-    optional = {"action_rewards": _copies(rewards)} | ({"values": _copies(values)} if config.has_critic else {})
+    final_values = [rollouts[index].final_value for index in kept]
+    optional: dict[str, Column] = {"action_rewards": _copies(rewards)}
+    if config.has_critic:
+        optional |= {"values": _copies(values), "final_values": list(final_values)}
     advantages = mesh.on_lead(
         lambda: call_advantage_fn(advantage_fn, trajectories, list(map(_total, rewards)), **optional)
     )
+
+    def returns_at(lambda_: float) -> list[Tensor]:
+        estimates = gae(
+            trajectories,
+            rewards,
+            values,
+            config.gamma,
+            lambda_,
+            discount_by=config.discount_by,
+            final_values=final_values,
+        )
+        return [estimate + value for estimate, value in zip(estimates, values, strict=True)]
+
     returns = advantages
     if config.has_critic:
-        estimates = gae(trajectories, rewards, values, config.gamma, config.gae_lambda)
-        returns = [estimate + value for estimate, value in zip(estimates, values, strict=True)]
+        returns = returns_at(config.gae_lambda if config.critic_lambda is None else config.critic_lambda)
+    # The critic is judged by the returns that were really earned, since those of a lower lambda hold its own values.
+    falls_back = config.critic_fallback and not _explains_some(values, earned := returns_at(1.0))
+    if falls_back:
+        advantages = minus_mean_return(trajectories, earned)
+        advantages = whiten(advantages) if config.whiten_advantages else advantages
     for index, own_returns, own_advantages in zip(kept, returns, advantages, strict=True):
         experiences[index] = replace(experiences[index], returns=own_returns, advantages=own_advantages)
-    return TrainBatch(rollouts, experiences)
+    return TrainBatch(rollouts, experiences, falls_back)
+
+
+def _explains_some(values: Sequence[Tensor], returns: Sequence[Tensor]) -> bool:
+    return explained_variance(torch.cat(list(values)), torch.cat(list(returns))) > 0
 
 
 def _before_advantages(rollout: Rollout, reward_scale: RewardScale, kl_coef: float, config: TrainConfig) -> Experience:

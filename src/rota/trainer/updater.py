@@ -20,6 +20,7 @@ from rota.monitoring.metrics import (
 )
 from rota.monitoring.rollouts import rollout_line
 from rota.rewards.scaling import RewardScale
+from rota.rollout.critic_inputs import critic_trajectories
 from rota.rollout.rollout import Rollout
 from rota.rollout.statistics import logged_metrics
 from rota.trainer.algorithm import ActorCriticLoss, ActorLoss, choose_advantage_fn, choose_loss_fn, with_flags
@@ -68,15 +69,17 @@ class Updater:
         with phases.stopwatch.phase("advantages"):
             in_reward = kl_coef if has_kl_in_reward else 0.0
             batch = make_train_batch(rollouts, reward_scale, in_reward, self._advantage_fn, config, actor.session.mesh)
-        inner_epochs = [batch.minibatches(config, number, index) for index in range(config.inner_epochs)]
+        passes = max(config.inner_epochs, config.critic_epochs or 0)
+        inner_epochs = [batch.minibatches(config, number, index) for index in range(passes)]
         metrics = {
             "epoch": self._plan.epoch_of(number),
             "round": number,
             **rollout_metrics(rollouts, batch.experiences),
             "lr": self._plan.actor_lr(number),
             "kl_coef": kl_coef,
-            "updates": sum(map(len, inner_epochs)),
+            "updates": sum(map(len, inner_epochs[: config.inner_epochs])),
             "trained_samples": len(batch.trained_indices(config)),
+            **({"critic_fallback": int(batch.falls_back)} if config.critic_fallback else {}),
         }
         metrics |= logged_metrics(rollouts, {*RESERVED_NAMES, *UNTRAINED, *metrics})
         if not metrics["updates"]:
@@ -151,14 +154,20 @@ class _Steps:
         summarise = summarise or partial(update_metrics, model.name)
         hooks = self._hooks if model is self._last else Hooks()
         steps: list[Step] = []
-        total = sum(map(len, self._inner_epochs))
+        is_critic = model.name == "critic"
+        inner_epochs = self._inner_epochs[: (is_critic and self._config.critic_epochs) or self._config.inner_epochs]
+        total = sum(map(len, inner_epochs))
         with model.session.context.progress(f"update {model.name}", total, unit="step") as bar:
-            for index, minibatches in enumerate(self._inner_epochs):
+            for index, minibatches in enumerate(inner_epochs):
                 with hooks.around("epoch", index):
                     for minibatch in minibatches:
                         hooks.call("batch_start")
                         columns = minibatch.columns(self._config)
-                        step = model.update(minibatch.trajectories, loss, lr, critic_lr=critic_lr, **columns)
+                        trajectories = minibatch.trajectories
+                        if is_critic:
+                            tokenizer = model.prompt_format.tokenizer
+                            trajectories = critic_trajectories(minibatch.rollouts, tokenizer, self._config)
+                        step = model.update(trajectories, loss, lr, critic_lr=critic_lr, **columns)
                         metrics = self._step_metrics.setdefault(len(steps), {})
                         if not step["skipped"]:
                             metrics |= summarise([step])
@@ -173,7 +182,7 @@ def _why_none_is_trained(rollouts: Sequence[Rollout]) -> str:
         None: "its responses were cut off, and --mask_truncated leaves those out",
         "equal_rewards": "dynamic sampling found no prompt whose samples differ in their rewards",
         "no_reward": "the reward functions returned None",
-        "failed": "a reward failed",
+        "failed": "a reward or the environment failed",
         "unreadable": "the judge's verdicts were unreadable",
     }
     return ", and ".join(dict.fromkeys(reasons[rollout.left_out] for rollout in rollouts))

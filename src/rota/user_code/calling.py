@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -51,15 +52,20 @@ def wait_for(result: Any) -> Any:
     """Return what a function has returned, or for an `async` function its result."""
     if not inspect.isawaitable(result):
         return result
-
-    async def awaited(awaitable: Awaitable[Any]) -> Any:
-        return await awaitable
-
-    future = asyncio.run_coroutine_threadsafe(awaited(result), _event_loop(os.getpid()))
+    future = start_awaiting(result)
     try:
         return future.result()
     finally:
         future.cancel()  # a stop or a time limit may have interrupted the wait
+
+
+def start_awaiting(awaitable: Awaitable[Any]) -> Future[Any]:
+    """Run an awaitable on the event loop that all of the user's `async` functions share."""
+
+    async def awaited() -> Any:
+        return await awaitable
+
+    return asyncio.run_coroutine_threadsafe(awaited(), _event_loop(os.getpid()))
 
 
 @contextlib.contextmanager
@@ -100,12 +106,12 @@ def time_limit(seconds: float | None) -> Iterator[None]:
         # A signal may still be on its way, and by default it would end the process.
         signal.signal(_TIMEOUT_SIGNAL, previous or signal.SIG_IGN)
         if was_interrupted:
-            _leave_a_blocked_loop()
+            leave_a_blocked_loop()
     if was_interrupted:  # the code has caught the interruption, so its result cannot be trusted
         raise TimeLimitExceeded
 
 
-def _leave_a_blocked_loop() -> None:
+def leave_a_blocked_loop() -> None:
     """Make later calls use a new event loop, if an `async` function blocks this one with code that never awaits."""
     if _event_loop.cache_info().currsize:
         answered = threading.Event()

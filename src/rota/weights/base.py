@@ -40,6 +40,11 @@ class BaseWeights:
     as_native: "BaseWeights | None" = None  # the same files as Rota's own decoder reads them, if it can and does not
 
     @property
+    def model_type(self) -> str | None:
+        """The family's name in config.json. Meta's files have none."""
+        return self.config.values.get("model_type")
+
+    @property
     def identity(self) -> object:
         """A key that is equal for two checkpoints if they can share one copy of the weights on the device."""
         return tuple(file.path.resolve() for file in self.files), self.spec

@@ -51,8 +51,9 @@ class AlgorithmFlags(Flags):
     )
     policy_loss: PolicyLossName | None = Section.ALGORITHM.flag(
         None,
-        "ppo_clip clips each token's probability ratio, gspo clips one ratio for a whole response, and cispo caps the "
-        "ratio but keeps every gradient. Default: the algorithm's.",
+        "ppo_clip clips each token's probability ratio, gspo clips one ratio for a whole response, cispo caps the "
+        "ratio but keeps every gradient, and ratio_mask leaves out each token whose ratio is beyond the clip range. "
+        "Default: the algorithm's.",
         "changeable",
     )
     loss_aggregation: Annotated[Literal["token", "sequence", "constant"], Lowercase] = Section.ALGORITHM.flag(
@@ -113,8 +114,28 @@ class AlgorithmFlags(Flags):
     value_coef: PositiveFactor = Section.ALGORITHM.flag(
         0.1, "With --critic shared, the weight of the value loss, which is added to the actor's loss.", "changeable"
     )
-    gamma: Share = Section.ALGORITHM.flag(1.0, "The discount per token.", "changeable")
+    gamma: Share = Section.ALGORITHM.flag(1.0, "The discount per token, or per turn.", "changeable")
     gae_lambda: Share = Section.ALGORITHM.flag(1.0, "The lambda of generalised advantage estimation.", "changeable")
+    critic_lambda: Share | None = Section.ALGORITHM.flag(
+        None, "The lambda of the returns that the critic is trained on. Default: --gae_lambda.", "changeable"
+    )
+    discount_by: Annotated[Literal["token", "turn"], Lowercase] = Section.ALGORITHM.flag(
+        "token",
+        "Whether --gamma and the lambdas apply at every token, or only from one turn to the next.",
+        "changeable",
+    )
+    whiten_advantages: bool = Section.ALGORITHM.flag(
+        True, "Shift and scale the advantages of ppo and reinforce_pp to mean 0 and deviation 1.", "changeable"
+    )
+    critic_reads_label: bool = Section.ALGORITHM.flag(
+        False, "Show a separate critic each record's label before the prompt. The actor never sees it."
+    )
+    critic_fallback: bool = Section.ALGORITHM.flag(
+        False,
+        "In a round in which the critic explains none of the variance of the returns, use the mean return of the group "
+        "as the baseline instead, or that of the round if each prompt has one sample.",
+        "changeable",
+    )
 
     @property
     def algorithm_row(self) -> Algorithm:
@@ -171,6 +192,9 @@ class OptimizerFlags(Flags):
 
     max_batch_size: Count = Section.OPTIMIZER.flag(4, "Sequences per optimizer step, over all ranks.", "changeable")
     inner_epochs: Count = Section.OPTIMIZER.flag(2, "Passes over each round's rollouts.", "changeable")
+    critic_epochs: Count | None = Section.OPTIMIZER.flag(
+        None, "Passes of a separate critic over each round's rollouts. Default: --inner_epochs.", "changeable"
+    )
     lr: LearningRate = Section.OPTIMIZER.flag(1e-5, "The actor's learning rate.", "changeable")
     critic_lr: LearningRate | None = Section.OPTIMIZER.flag(
         None, "The learning rate of the critic, or of the value head if that is shared. Default: --lr.", "changeable"

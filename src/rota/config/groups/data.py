@@ -15,7 +15,8 @@ class DataFlags(Flags):
     train_file: RecordSource = Section.DATA.flag(
         ...,
         "The prompts to train on: JSON, JSON Lines, CSV, TSV, Parquet or text, a folder or glob of those, "
-        "a save_to_disk folder, or hf://datasets/OWNER/NAME[:CONFIG]@SPLIT.",
+        "a save_to_disk folder, or hf://datasets/OWNER/NAME[:CONFIG]@SPLIT. With --env, seeds:N stands for N "
+        "episodes without records, and the default is seeds:1024.",
         by_content=True,
     )
     label_file: RecordSource | None = Section.DATA.flag(

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from rota.config.flags import Flags, Section
+from rota.config.groups.episodes import EpisodeFlags
 from rota.config.groups.judge import JudgeFlags
 from rota.config.values import (
     Count,
@@ -15,7 +16,6 @@ from rota.config.values import (
     NonNegativeFactor,
     PathText,
     Pooling,
-    Seconds,
     Task,
     Weights,
 )
@@ -42,7 +42,7 @@ class GraderFlags(Flags):
     )
 
 
-class RewardFlags(JudgeFlags, GraderFlags):
+class RewardFlags(EpisodeFlags, JudgeFlags, GraderFlags):
     """The sources of reward, and their weights."""
 
     reward_fn: FunctionSources | None = Section.REWARDS.flag(
@@ -76,6 +76,7 @@ class RewardFlags(JudgeFlags, GraderFlags):
     reward_fn_weight: Weights = Section.REWARDS.flag(
         1.0, "Each reward function's weight in the sum of rewards, as in 1,0.5.", "changeable", repeatable=True
     )
+    env_weight: Factor = Section.REWARDS.flag(1.0, "The environment's weight in the sum of rewards.", "changeable")
     grader_weight: Factor | None = Section.REWARDS.flag(
         None, "The grader's weight in the sum of rewards. Default: 1 if it is the only source, else 0.", "changeable"
     )
@@ -93,24 +94,10 @@ class RewardFlags(JudgeFlags, GraderFlags):
         "does. Default: no such penalty.",
         "changeable",
     )
-    reward_timeout: Seconds | None = Section.REWARDS.flag(
-        None,
-        "The time limit for one call of a reward function, and for one request to the judge. "
-        "Default: none for a function, and 120 s for the judge.",
-        "free",
-    )
-    on_reward_error: Annotated[Literal["stop", "skip"], Lowercase] = Section.REWARDS.flag(
-        "stop",
-        "If a reward function or the judge fails, stop the run so that it can resume, or skip: leave the samples that "
-        "it fails for out of training, and count them.",
-        "free",
-    )
 
     @property
     def reward_functions(self) -> tuple[str | Function, ...]:
-        if isinstance(self.reward_fn, tuple):
-            return self.reward_fn
-        return () if self.reward_fn is None else (self.reward_fn,)
+        return self.function_sources("reward_fn")
 
     @property
     def reward_weights(self) -> list[tuple[str, float]]:
@@ -119,6 +106,8 @@ class RewardFlags(JudgeFlags, GraderFlags):
         given = self.reward_fn_weight
         of_functions = given if isinstance(given, tuple) else [given] * len(self.reward_functions)
         weights += [("function", weight) for weight in of_functions]
+        if self.env:
+            weights.append(("env", self.env_weight))
         if self.grader_weight:
             weights.append(("grader", self.grader_weight))
         elif self.task and self.grader_weight is None and not (weights or self.judge_url):
@@ -132,6 +121,7 @@ class RewardFlags(JudgeFlags, GraderFlags):
         for_a_model = "reward_model_config_file", "reward_pooling", "reward_label", "reward_model_weight"
         self._refuse_without("reward_model_ckpt_dir", *for_a_model)
         self._refuse_without("reward_fn", "reward_fn_weight")
+        self._refuse_without("env", "env_weight")
         self._refuse_without("task", "grader_weight", "skip_bad_labels")
         count = len(self.reward_fn_weight) if isinstance(self.reward_fn_weight, tuple) else 1
         if self.differs_from_default("reward_fn_weight") and count != len(self.reward_functions):
@@ -141,7 +131,7 @@ class RewardFlags(JudgeFlags, GraderFlags):
             )
         if not self.reward_weights and not self.task:
             raise ValueError(
-                "There is no source of reward. Give --task, --reward_fn, --judge_url or --reward_model_ckpt_dir."
+                "There is no source of reward. Give --task, --reward_fn, --env, --judge_url or --reward_model_ckpt_dir."
             )
         if not any(weight for _, weight in self.reward_weights):
             raise ValueError("Every source of reward has the weight 0. Give one of them another.")

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rota.config.flags import Flags, Section
+from rota.config.groups.episodes import EPISODE_TOKENS
 from rota.config.prompting import StopStrings
 from rota.config.values import (
     Count,
@@ -20,12 +21,14 @@ class LengthFlags(Flags):
     """Where a response ends: at a limit on its length, or at a stop string."""
 
     max_seq_len: Annotated[Integer, Field(ge=2)] = Section.SAMPLING.flag(
-        512, "The most tokens in a prompt and its response."
+        512,
+        "The most tokens in a prompt and its response, or in a whole episode. With --env or --tools, the default is "
+        f"{EPISODE_TOKENS} plus --max_new_tokens.",
     )
     max_new_tokens: Count | None = Section.SAMPLING.flag(
         None,
-        "The most tokens in a response. Given without --max_seq_len, it lifts that to the model's context. "
-        "Default: what --max_seq_len leaves.",
+        "The most tokens in a response, or in one turn. Given without --max_seq_len, it lifts that to the model's "
+        "context. Default: what --max_seq_len leaves.",
     )
     stop: StopStrings | None = Section.SAMPLING.flag(
         None,
@@ -34,10 +37,12 @@ class LengthFlags(Flags):
         repeatable=True,
     )
 
-    def settled_max_seq_len(self, context: int) -> int:
+    def settled_max_seq_len(self, context: int, *, has_episodes: bool = False) -> int:
         """Return the limit for a model with this many positions."""
         if self.was_given("max_seq_len"):
             return self.max_seq_len
+        if has_episodes:
+            return min(context, EPISODE_TOKENS + (self.max_new_tokens or 0))
         return context if self.max_new_tokens else min(context, self.max_seq_len)
 
 

@@ -65,6 +65,8 @@ def table_records(text: str, path: Path, keys: Keys) -> Iterator[tuple[dict[str,
     if header:
         logger.info(f"note    {path} has no header, and is read as MMLU's are: {', '.join(header.names)}.")
     header = header or find_header(text, keys, keys.prompt_columns) or find_header(text, keys, keys.fallback_prompts)
+    if header is None and keys.prompt_is_optional:
+        header = _first_line_as_header(text)
     if header is None:
         first = text.lstrip()[:200].partition("\n")[0]
         raise RotaError(
@@ -87,6 +89,14 @@ def table_records(text: str, path: Path, keys: Keys) -> Iterator[tuple[dict[str,
         if plain_name(name) in keys.labels:
             with_decimal_points(rows, name, may_be_european=header.delimiter == ";")
     yield from rows
+
+
+def _first_line_as_header(text: str) -> Header:
+    """Return the header of a table whose columns only an environment knows. The delimiter gives the most cells."""
+    line, content = next((pair for pair in enumerate(text.split("\n"), 1) if pair[1].strip()), (1, ""))
+    cells = {mark: next(csv.reader([content], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
+    delimiter = max(cells, key=lambda mark: len(cells[mark]))
+    return Header(line, delimiter, [name.strip() for name in cells[delimiter]], 0)
 
 
 def _mmlu_header(text: str) -> Header | None:

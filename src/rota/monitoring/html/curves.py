@@ -12,6 +12,8 @@ from rota.rewards.reward import KINDS
 _Curve = tuple[str, str, Mapping[str, str]]
 
 _LEARNING: list[_Curve] = [
+    ("Won", "Of the sampled episodes", {"": "win_rate"}),
+    ("Turns", "Mean per episode", {"": "turns"}),
     ("KL to the teacher", "Per token", {"": "teacher_kl"}),
     ("KL", "From the reference, per token", {"": "kl"}),
     ("Entropy", "Of the sampling distribution, per token", {"": "entropy"}),
@@ -43,7 +45,7 @@ _COSTS: list[_Curve] = [
     ("Peak memory", "MB, the most that any rank has held", {"": "peak_memory_mb"}),
 ]
 # The metrics that are shown as percentages.
-_SHARES = {"truncated_fraction", "clip_fraction", "equal_groups"}
+_SHARES = {"truncated_fraction", "clip_fraction", "equal_groups", "win_rate"}
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def learning_charts(metrics: Sequence[Line]) -> list[Chart]:
     functions = [(name, "This reward function's mean, before its weight", {"": f"reward_{name}"}) for name in names]
     reward = "Reward", "Mean, before the KL penalty", traces
     curves = [reward, *(functions if len(functions) > 1 else []), *_LEARNING]
+    if any(line.get("tool_calls") for line in metrics):
+        curves.append(("Tool calls", "Mean per episode", {"all": "tool_calls", "failed": "tool_errors"}))
     if unscored := {name: key for name, key in _UNSCORED.items() if any(line.get(key) for line in metrics)}:
         curves.append(("Unscored", "Responses that are left out for lack of a reward", unscored))
     return _charts(metrics, curves)

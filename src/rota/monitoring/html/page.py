@@ -13,7 +13,7 @@ import jinja2
 
 from rota.data.tokenizers import Tokenizer
 from rota.monitoring.health import Line, Symptom, check_health, finite_value
-from rota.monitoring.html import curves, folder, tokens
+from rota.monitoring.html import curves, episodes, folder, tokens
 from rota.monitoring.html.charts import brief
 from rota.monitoring.html.comparison import compare
 from rota.monitoring.metrics import on_same_questions
@@ -22,7 +22,7 @@ from rota.monitoring.metrics import on_same_questions
 _NEWEST_ROLLOUTS = 4
 _FIRST_ROLLOUTS = 2
 _OUTPUT_DIR_FLAGS = ("log_dir", "actor_save_dir", "critic_save_dir")
-_PATH_FLAG = re.compile(r".*_(dir|file|path|ckpt|fn)|chat_template")
+_PATH_FLAG = re.compile(r".*_(dir|file|path|ckpt|fn)|chat_template|env|tools")
 # Lone surrogates cannot be written as UTF-8, and a browser hides or drops control characters.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
@@ -89,14 +89,23 @@ def _rollouts(log_dir: Path, metrics: Sequence[Line], tokenizer: Tokenizer | Non
     if metrics:
         counts[metrics[-1]["round"]] = _NEWEST_ROLLOUTS
         counts.setdefault(metrics[0]["round"], _FIRST_ROLLOUTS)
-    picked = {number: tokens.pick(folder.read_rollouts(log_dir, number), count) for number, count in counts.items()}
+    logged = {number: folder.read_rollouts(log_dir, number) for number in counts}
+    groups = {number: episodes.pick_group(records) for number, records in logged.items()}
+    picked = {number: tokens.pick(groups[number] or logged[number], count) for number, count in counts.items()}
     scales = tokens.fit_scales([record for records in picked.values() for record in records])
     rollouts = {
         number: [tokens.colour(record, tokenizer, scales) for record in records]
         for number, records in picked.items()
         if records
     }
-    return {"rollouts": rollouts, "scales": scales, "has_tokenizer": tokenizer is not None}
+    turns = {number: [episodes.turns_of(record, tokenizer, scales) for record in picked[number]] for number in rollouts}
+    return {
+        "rollouts": rollouts,
+        "turns": turns,
+        "groups": groups,
+        "scales": scales,
+        "has_tokenizer": tokenizer is not None,
+    }
 
 
 def _shareable(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import fmean
 from typing import NamedTuple
 
@@ -102,11 +103,20 @@ def fit_scales(records: Sequence[Line]) -> list[Scale]:
 
 
 def colour(record: Line, tokenizer: Tokenizer | None, scales: Sequence[Scale]) -> Rollout:
-    """Split a record's response into shaded spans. The middle of a long response is replaced by a token count."""
-    ids = _ids(record)
-    rows = {scale: row for scale in scales if (row := _token_values(record, _MEASURES[scale.name]))}
+    """Split a record's response into shaded spans."""
+    actions = list(compress(_ids(record), action_mask(record)))
+    return Rollout(record, shaded_spans(actions, measures(record, scales), tokenizer))
+
+
+def measures(record: Line, scales: Sequence[Scale]) -> dict[Scale, list[float]]:
+    """Return the values of each action on those of the scales that the record has."""
+    return {scale: row for scale in scales if (row := _token_values(record, _MEASURES[scale.name]))}
+
+
+def shaded_spans(ids: Sequence[int], rows: Mapping[Scale, Sequence[float]], tokenizer: Tokenizer | None) -> list[Span]:
+    """Split tokens into spans that are shaded by `rows`. The middle of a long text is replaced by a token count."""
     if len(ids) <= _HEAD_TOKENS + _TAIL_TOKENS:
-        return Rollout(record, [_span(piece, rows) for piece in split(ids, tokenizer)])
+        return [_span(piece, rows) for piece in split(ids, tokenizer)]
     # Both parts are decoded from a little beyond their cuts, because a cut may fall inside a character.
     margin = 2 * _MAX_TOKENS_PER_CHARACTER
     head = [piece for piece in split(ids[: _HEAD_TOKENS + margin], tokenizer) if piece.stop <= _HEAD_TOKENS]
@@ -119,7 +129,7 @@ def colour(record: Line, tokenizer: Tokenizer | None, scales: Sequence[Scale]) -
     spans = [_span(piece, rows) for piece in head]
     spans.append(Span(f"{tail[0].start - head[-1].stop:,} more tokens", "gap", ""))
     spans += [_span(piece, rows) for piece in tail]
-    return Rollout(record, spans)
+    return spans
 
 
 def split(ids: Sequence[int], tokenizer: Tokenizer | None) -> Iterator[Piece]:
@@ -187,9 +197,16 @@ def _ids(record: Line) -> list[int]:
     return ids if isinstance(ids, list) and all(isinstance(id_, int) and 0 <= id_ < 2**31 for id_ in ids) else []
 
 
+def action_mask(record: Line) -> list[bool]:
+    """Return for each token of the response whether it is an action. Without a valid mask, all are."""
+    mask = record.get("action_mask")
+    count = len(_ids(record))
+    return list(map(bool, mask)) if isinstance(mask, list) and len(mask) == count else [True] * count
+
+
 def _token_values(record: Line, key: str) -> list[float]:
-    """Return a measure's values for each token, or an empty list unless every token has a finite one."""
+    """Return a measure's values for each action, or an empty list unless every action has a finite one."""
     row = record.get(key)
-    if not isinstance(row, list) or len(row) != len(record["response_ids"]):
+    if not isinstance(row, list) or len(row) != sum(action_mask(record)):
         return []
     return row if all(isinstance(value, int | float) and math.isfinite(value) for value in row) else []

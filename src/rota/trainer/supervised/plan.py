@@ -211,7 +211,7 @@ def _encode(
     for example, prompt in zip(examples, prompts, strict=True):
         where = example.record.where
         try:
-            sides = [[task.encode(prompt, response) for response in side] for side in example.turns]
+            sides = task.encode_example(prompt, example)
         except RotaError as error:
             raise RotaError(f"{where}: {error}") from None
         notice_special_token(form.find_special_token(example.sides, "assistant"), form, where, notices)

@@ -28,4 +28,4 @@ class PolicyTask(SupervisedTask[Config, Trajectory]):
         return Trajectory.from_response(prompt.ids, ids)
 
     def digest_parts(self, text: Trajectory) -> list[Any]:
-        return [text.prompt_ids, text.response_ids]
+        return [text.prompt_ids, text.response_ids, *([] if all(text.response_mask) else [text.response_mask])]

@@ -6,8 +6,10 @@ import torch
 
 from rota.algorithms import losses
 from rota.config.supervised import SftConfig
+from rota.data.completions import conversation_tokens
 from rota.data.examples import Example, read_demonstrations
 from rota.data.fields import Keys
+from rota.data.prompts import Prompt
 from rota.engine.model import Model
 from rota.trainer.supervised.policy_task import PolicyTask
 from rota.trainer.supervised.task import Sides
@@ -22,6 +24,12 @@ class SftTask(PolicyTask[SftConfig]):
     @staticmethod
     def read(config: SftConfig, flag: str, keys: Keys) -> list[Example]:
         return read_demonstrations(getattr(config, flag), flag, keys, config.response_key)
+
+    def encode_example(self, prompt: Prompt, example: Example) -> list[list[Trajectory]]:
+        if not example.conversation:
+            return super().encode_example(prompt, example)
+        ids, mask = conversation_tokens(self._form, prompt, example.conversation, self._stop_ids, self.notices)
+        return [[Trajectory(prompt.ids + ids, [False] * len(prompt.ids) + mask)]]
 
     def step(self, model: Model, minibatch: Sequence[Sequence[Trajectory]], lr: float) -> Mapping[str, float]:
         return model.update([trajectory for (trajectory,) in minibatch], losses.sft, lr)

@@ -57,6 +57,10 @@ class SupervisedTask(ABC, Generic[Config, Text]):
     def encode(self, prompt: Prompt, response: Turn) -> Text:
         """Return the tokens that the model reads for one response."""
 
+    def encode_example(self, prompt: Prompt, example: Example) -> list[list[Text]]:
+        """Return the tokens of each of an example's responses, side by side."""
+        return [[self.encode(prompt, response) for response in side] for side in example.turns]
+
     @abstractmethod
     def digest_parts(self, text: Text) -> list[Any]:
         """Return what a run's digest of its data holds for a text. Stored runs would refuse to resume if it changed."""

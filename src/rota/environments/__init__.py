@@ -1,0 +1,1 @@
+"""Episodes of several turns: environments, tools, and the code that plays them while the engine samples."""
