@@ -51,11 +51,11 @@ GAME_DEFAULTS: Mapping[str, Any] = {
     "max_seq_len": 64,
     "rollout_size": 8,
     "samples_per_prompt": 4,
-    "prompts_per_epoch": 400,
+    "prompts_per_epoch": 480,
     "max_batch_size": 16,
     "inner_epochs": 1,
-    "lr": 3e-4,
-    "lr_schedule": "constant",
+    "lr": 5e-4,
+    "lr_schedule": "linear",
     "first_round_lr_scale": 1.0,
     "lora_rank": 8,
     "lora_alpha": 16,
@@ -67,17 +67,12 @@ GAME_DEFAULTS: Mapping[str, Any] = {
     "gamma": 0.5,
     "save_every": "1m",
 }
-_GAME_CRITICS: Mapping[str, Mapping[str, Any]] = {
-    "shared": {"critic": "shared", "critic_lr": 1e-3},
-    "separate": {"critic_lr": 3e-4},
-}
 
 
 def game_config(flags: Mapping[str, Any], kind: type[TrainConfig] = TrainConfig) -> TrainConfig:
     """Add the defaults of `rota demo --game` to the flags. PPO gets a shared critic, unless they ask for another."""
-    given = merge(kind, flags)
-    has_critic = str(given.get("algorithm", "ppo")).lower() == "ppo"
-    critic_defaults = _GAME_CRITICS.get(str(given.get("critic", "shared")).lower(), {}) if has_critic else {}
+    has_critic = str(merge(kind, flags).get("algorithm", "ppo")).lower() == "ppo"
+    critic_defaults = {"critic": "shared", "critic_lr": 3e-4} if has_critic else {}
     return resolve(kind, flags, {**GAME_DEFAULTS, **critic_defaults})
 
 
