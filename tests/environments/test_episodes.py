@@ -256,6 +256,49 @@ def test_a_loop_that_never_ends_is_interrupted_and_every_environment_is_closed(p
     assert sorted(closed) == [0, 1, 2]
 
 
+def test_waiting_for_the_generators_does_not_count_toward_the_time_limit(policy):
+    class Slow(SeedsGlobally):
+        def __init__(self):
+            time.sleep(0.01)
+
+        def reset(self, record, seed):
+            time.sleep(0.02)
+            return super().reset(record, seed)
+
+    trajectories = play(policy, Slow, [{"seed": 0}], n=48, max_turns=1, reward_timeout=0.7)
+    assert not any(trajectory.has_failed for trajectory in trajectories)
+
+
+def test_a_close_that_hangs_holds_up_no_other_episode(policy, warned):
+    class HangsInClose(SeedsGlobally):
+        def reset(self, record, seed):
+            self.hangs = record["seed"] == 0
+            return super().reset(record, seed)
+
+        def step(self, text):
+            return "is", 0, self.hangs
+
+        def close(self):
+            threading.Event().wait(60 * self.hangs)
+
+    started = time.monotonic()
+    trajectories = play(policy, HangsInClose, [{"seed": 0}, {"seed": 1}], max_turns=3, reward_timeout=0.5)
+    assert [len(trajectory.turn_lengths) for trajectory in trajectories] == [1, 3]
+    assert time.monotonic() - started < 30
+    assert any("close has not returned in time" in text for text in warned)
+
+
+def test_the_state_after_a_huge_observation_keeps_to_the_length_limit(policy):
+    (trajectory,) = play(policy, scripted((" is" * 999 + " 7", 0, False)), max_seq_len=40)
+    assert len(trajectory.tokens + trajectory.next_tokens) == 40
+    assert policy.prompt_format.tokenizer.decode(trajectory.next_tokens).endswith("7")
+
+
+def test_a_message_may_have_keys_that_json_cannot_hold(policy):
+    (trajectory,) = play(policy, scripted(([{"role": "user", "content": "is", "score": np.float32(1)}], 0, True)))
+    assert trajectory.episode.messages[1] == {"role": "user", "content": "is", "score": "1.0"}
+
+
 def test_a_long_wait_without_a_limit_is_reported(policy, warned, monkeypatch):
     monkeypatch.setattr("rota.environments.runner._SECONDS_BEFORE_A_WARNING", 0.1)
     play(policy, scripted(lambda: time.sleep(0.8) or ("", 0, True)))

@@ -72,6 +72,16 @@ def test_a_near_miss_that_gem_pays_for_is_no_win():
     assert (done, reward > 0, info["success"]) == (True, True, False)
 
 
+def test_a_game_that_spreads_its_reward_over_the_turns_can_be_won():
+    env = library_environment("gem:game:Sudoku-v0-easy")()
+    env.reset({}, 0)
+    game = env._game
+    empty = [(row, column) for row, cells in enumerate(game.board) for column, cell in enumerate(cells) if not cell]
+    steps = [env.step(f"\\boxed{{{row + 1} {column + 1} {game.full_grid[row][column]}}}") for row, column in empty]
+    assert [step[4]["success"] for step in steps] == [False] * (len(steps) - 1) + [True]
+    assert steps[-1][1] < 1
+
+
 def test_gems_tasks_from_reasoning_gym_share_no_questions_between_far_seeds():
     make = library_environment("gem:rg:chain_sum")
     near, far = ({make().reset({}, start + 1000 * n) for n in range(40)} for start in (0, 10**9))

@@ -1,6 +1,7 @@
 """Tools: describing them, finding their calls, running them, and learning to call them."""
 
 import asyncio
+import functools
 import json
 import time
 
@@ -16,8 +17,9 @@ from rota.data.records import Record
 from rota.environments.rules import make_rules
 from rota.environments.runner import EpisodeRunner
 from rota.environments.tool_calls import CallParser, ToolCall
-from rota.environments.tools import tool_schemas
+from rota.environments.tools import tool_schemas, warn_if_all_calls_fail
 from rota.parallel.group import Group
+from rota.trajectory import Episode
 from tests.support.chat import CLOSE, byte_tokenizer, chat_model, supervised_plan, template, turn, wrapped
 from tests.support.checkpoints import write_lines
 from tests.support.environments import TOOL_TEMPLATE, add, tool_conversation
@@ -40,6 +42,7 @@ def tokenizer():
         ("mistral", f"[TOOL_CALLS][{CALL}]", [ADD]),
         (None, json.dumps({"name": "add", "arguments": '{"a": 2, "b": 3}'}), [ADD]),
         (None, f"<think>Maybe {CALL}</think>It is 5.", []),
+        (None, '<tool_call>{"name": "now"}</tool_call>', [ToolCall("now", {})]),
         (None, 'It is {"name": "five"} or {', []),
         ("qwen3", f"<think>Hm</think>\n<tool_call>\n{CALL}\n</tool_call>", [ADD]),
         ("qwen3", "It is 5.", []),
@@ -62,6 +65,11 @@ def test_calls_are_found_in_each_familys_form(model_type, text, calls):
 )
 def test_a_call_that_cannot_be_read_is_malformed(model_type, inside):
     assert CallParser(tokenizer(), model_type, SCHEMAS).parse(f"<tool_call>{inside}</tool_call>", "").is_malformed
+
+
+@pytest.mark.parametrize("text", [f"<tool_call>{CALL}</tool_call><tool_call>{{", '{"name": "add", "parameters": {"a"'])
+def test_a_broken_call_is_neither_dropped_nor_taken_for_the_answer(text):
+    assert CallParser(tokenizer(), None, SCHEMAS).parse(text, "").is_malformed
 
 
 def answer_to(text, *tools, **flags):
@@ -111,6 +119,30 @@ def sleep(seconds: float) -> None:
 )
 def test_a_tools_result_or_its_error_goes_back_to_the_model(text, result):
     assert answer_to(text, add, look_up, sleep, reward_timeout=0.5) == f"<|open|>tool:{result}"
+
+
+@pytest.mark.parametrize("slow", ["look_up", "sleep"])
+def test_a_timeout_keeps_the_earlier_results_and_makes_no_later_call(slow):
+    made = []
+
+    @functools.wraps(add)
+    def noted(a, b):
+        made.append(a)
+        return add(a, b)
+
+    text = CALL + json.dumps({"name": slow, "arguments": {"seconds": 1}}) + CALL
+    first, second, third = answer_to(text, noted, look_up, sleep, reward_timeout=0.3).split("<|close|>")
+    time.sleep(1)
+    assert (first, made) == ("<|open|>tool:5", [2])
+    assert "took longer" in second
+    assert "was not made" in third
+
+
+def test_tools_that_always_fail_are_reported(warned):
+    error = {"role": "tool", "content": "Error: gone", "error": True}
+    for last in {"role": "tool", "content": "5"}, error:
+        warn_if_all_calls_fail([Episode(None, [error] * 7 + [last], [], [], "done")])
+    assert warned == ["All 8 tool calls have failed, the first with 'Error: gone'."]
 
 
 def test_a_turn_without_a_call_ends_the_episode():
@@ -174,6 +206,15 @@ def test_a_turn_of_weight_0_is_read_but_not_learned(model):
     question, call, result, answer = tool_conversation()
     plan = supervised_plan("sft", model, [{"messages": [question, call | {"weight": 0}, result, answer]}])
     assert byte_tokenizer().decode(plan.training_set[0][0][0].actions) == "It is 5<|close|>"
+
+
+@pytest.mark.parametrize(("prompt_key", "response_key"), [("messages", "response"), ("prompt", "completion")])
+def test_a_text_may_be_the_response_to_a_tools_result(model, prompt_key, response_key):
+    question, call, result, _ = tool_conversation()
+    record = {prompt_key: [question, call, result | {"content": [2, 3]}], response_key: "It is 5"}
+    (((trajectory,),),) = supervised_plan("sft", model, [record]).training_set
+    assert byte_tokenizer().decode(trajectory.actions) == "It is 5<|close|>"
+    assert "tool:[2, 3]" in byte_tokenizer().decode(trajectory.tokens)
 
 
 def test_a_conversation_without_calls_is_offered_its_tools_too(model):

@@ -146,6 +146,13 @@ def test_an_environment_that_always_fails_stops_the_run_all_the_same(play):
         play(env=scripted(OSError("gone")), on_reward_error="skip")
 
 
+def test_a_prompt_template_goes_around_the_environments_prompt_but_cannot_name_columns(play):
+    (row, *_) = rollouts(play(prompt_template="user {instruction}").log_dir)
+    assert row["prompt_ids"] == hf_tokenizer().encode(f"user {row['instruction']}")
+    with pytest.raises(RotaError, match="cannot name columns"):
+        play(train_file=[{"prompt": "a", "topic": "b"}], prompt_template="{topic} {instruction}")
+
+
 def test_saved_episodes_are_not_played_again(play, tmp_path):
     calls = []
 

@@ -97,7 +97,7 @@ def read_demonstrations(source: str | Records, flag: str, keys: Keys, key: str |
 
     def read(row: _Row) -> Iterator[Example]:
         schemas = read_tool_schemas(row.fields) if row.keys.rules >= 3 else []
-        for example in _with_tool_calls(row) or read_without_calls(row):
+        for example in _with_tool_calls(row, names) or read_without_calls(row):
             if example.conversation and schemas is None:
                 raise RotaError(f"{row.where}: 'tools' should be a list of JSON schemas, each with a name.")
             yield _offering(example, schemas) if schemas else example
@@ -257,19 +257,24 @@ def _whole_conversation(row: _Row) -> tuple[str, Sequence[Fields] | None]:
     return "", None
 
 
-def _with_tool_calls(row: _Row) -> list[Example]:
-    """Return the one example of a conversation in which the assistant calls tools, or nothing for any other record."""
+def _with_tool_calls(row: _Row, response_keys: Sequence[str]) -> list[Example]:
+    """Return the one example of a conversation in which the assistant calls tools, or nothing for any other record.
+
+    If the conversation does not end with the assistant's turn, a response's field may go on with it. Then only the
+    turns of that field are learned.
+    """
     names = row.keys.prompts if row.keys.prompt_key else ["messages", "conversations", "conversation", "prompt"]
     found = dict(islice(find(row.fields, names).items(), 1))
-    found |= find(row.fields, ["completion"]) if "prompt" in found else {}
-    parts = [row.messages(value) or [{"role": "user", "content": value}] for value in found.values()]
-    messages = [message for part in parts for message in part]
-    if row.keys.rules < 3 or not has_tool_calls(messages):
+    response = dict(islice(find(row.fields, response_keys).items(), 1))
+    messages = [m for value in found.values() for m in row.messages(value) or [{"role": "user", "content": value}]]
+    added = [m for value in response.values() for m in row.messages(value) or [{"role": "assistant", "content": value}]]
+    if row.keys.rules < 3 or not has_tool_calls([*messages, *added]):
         return []
     turns = read_tool_turns(messages, row.where)
-    if "completion" in found:  # the assistant's turns in the prompt are not learned
-        in_prompt = len(read_tool_turns(parts[0], row.where))
-        turns = [*({**turn, "weight": 0} for turn in turns[:in_prompt]), *turns[in_prompt:]]
+    if added and turns and turns[-1]["role"] != "assistant":
+        learned = read_tool_turns([*messages, *added], row.where)[len(turns) :]
+        turns = [*({**turn, "weight": 0} for turn in turns), *learned]
+        found |= response
     roles = [turn["role"] for turn in turns]
     first = roles.index("assistant") if "assistant" in roles else 0
     if roles[first - 1 : first] != ["user"]:

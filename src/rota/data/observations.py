@@ -40,11 +40,13 @@ class ObservationEncoder:
             what = "tool calls" if follows_a_call else "earlier turns of the assistant"
             raise RotaError(f"The chat template does not write {what}, so an episode cannot go on in it.")
         ids = self._encode(rest)
-        end = next((at for at, id_ in enumerate(ids) if id_ in self._stop_ids), len(ids))
-        ends_the_turn = end < len(ids) and (follows_a_call or not self._form.tokenizer.spell(ids[:end]).strip())
-        if ends_the_turn and last_action in self._stop_ids:
-            return ids[end + 1 :]
-        return ids[end:] if follows_a_call else ids  # the template closes a turn that the policy has left open
+        stop = next((at for at, id_ in enumerate(ids) if id_ in self._stop_ids), len(ids))
+        if follows_a_call:  # what comes before the stop token is the rest of the stand-in's call
+            ids = ids[stop:]
+            stop = 0
+        closes_the_turn = stop < len(ids) and not self._form.tokenizer.spell(ids[:stop]).strip()
+        # The template's stop token is needed only if the policy has not written one itself.
+        return ids[stop + 1 :] if closes_the_turn and last_action in self._stop_ids else ids
 
     def check_tool_results(self, record: Record) -> None:
         """Refuse a chat template in which the model would not get to read a tool's result."""

@@ -78,11 +78,13 @@ def _raw_calls(message: Mapping[str, Any]) -> list[Any]:
 
 
 def _without_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return a message without its calls. A result that is a number or an object becomes its JSON text."""
+    """Return a message without its calls. A result that is a number, a list or an object becomes its JSON text."""
     if _role(message) in _CALL_ROLES:
         return {"role": "assistant", "content": ""}
     rest = {name: value for name, value in message.items() if name not in ("tool_calls", "function_call")}
-    if _role(message) in _RESULT_ROLES and isinstance(content := rest.get("content"), int | float | Mapping):
+    content = rest.get("content")
+    is_text_parts = isinstance(content, list) and any(isinstance(p, Mapping) and "text" in p for p in content)
+    if _role(message) in _RESULT_ROLES and isinstance(content, int | float | Mapping | list) and not is_text_parts:
         rest["content"] = json.dumps(content, ensure_ascii=False)
     return {"content": "", **rest} if _raw_calls(message) and "value" not in rest else rest
 

@@ -16,6 +16,7 @@ from rota.data.tokenizers import Tokenizer
 from rota.engine.context import Context
 from rota.environments.rules import EpisodeRules, episode_seed
 from rota.environments.runner import EpisodeRunner, check_failures
+from rota.environments.tools import warn_if_all_calls_fail
 from rota.errors import RotaError
 from rota.generation.engine import Engine
 from rota.generation.rows import Request, Turns
@@ -83,7 +84,9 @@ def generate(
 
     trajectories = context.within_memory("generating", lambda: context.mesh.map(play if rules else run_engine, draws))
     if rules:  # only now, so that every rank raises the same error
-        check_failures([trajectory.episode for trajectory in trajectories if trajectory.episode], rules)
+        episodes = [trajectory.episode for trajectory in trajectories if trajectory.episode]
+        check_failures(episodes, rules)
+        warn_if_all_calls_fail(episodes)
     for (prompt, _), trajectory in zip(draws, trajectories, strict=True):
         if not trajectory.sampler_logprobs.isfinite().all():
             raise RotaError(

@@ -1,5 +1,6 @@
 """What an environment is, and checking what it returns."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -121,4 +122,5 @@ def _read_observation(value: Any, method: str) -> Observation:
             )
     if not is_text(observation):
         raise EnvError(f"returned half of a surrogate pair from {method}, which is not text.")
-    return observation
+    # A message's other keys may hold anything, and episodes are written to files.
+    return json.loads(json.dumps(observation, default=str, skipkeys=True), parse_constant=str)

@@ -36,7 +36,9 @@ class GemGame:
 
     def step(self, text: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._game.step(text)
-        info = {"success": bool(terminated and reward >= _FULL_REWARD), **info}
+        # A game may spread its reward over the turns, and pays for a near miss only when it is also truncated.
+        is_solved = (reward > 0 and not truncated) if self._id.startswith("game:") else reward >= _FULL_REWARD
+        info = {"success": bool(terminated and is_solved), **info}
         return self._with_suffix(observation, info), reward, terminated, truncated, info
 
     @staticmethod

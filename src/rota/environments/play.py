@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from rota.config.iterables import with_missing_values
+from rota.config.prompting import INSTRUCTION, template_fields
 from rota.data.observations import ObservationEncoder, as_turns
 from rota.data.prompts import Prompt
 from rota.data.records import with_prompt
@@ -36,13 +37,13 @@ class Play:
         self._rules = rules
         self._encoder = encoder
         self._env: Environment | None = None
-        self._method = "reset"  # that was called last, or "" for the tools
+        self._called: Literal["reset", "step", "tools", "close"] = "reset"  # last
+        self._tool_results: list[Message] = []  # of the current turn, so far
         self._turn = ParsedTurn("")
         self._last_action = 0
         self._newest_input = prompt.ids  # the prompt, or the observation before the current turn
         self._length = len(prompt.ids)
         self._success: bool | None = None
-        self._closing: Future[Any] | None = None
 
     @property
     def name(self) -> str:
@@ -69,6 +70,11 @@ class Play:
         record = self.prompt.record
         ids = self.prompt.ids
         if opening is not None:
+            if template_fields(template := self._rules.form.prompt_template or "") and INSTRUCTION in template:
+                self._fail(
+                    "returned a prompt from reset, so --prompt_template cannot name columns. Fill them in reset."
+                )
+                return
             try:
                 record = with_prompt(record, opening)
                 ids = self._rules.form.encode_checked(record)
@@ -100,10 +106,9 @@ class Play:
         self.episode.turn_lengths.append(len(response))
         self.episode.rewards.append(0.0)
         if toolbox and (turn.calls or turn.is_malformed):
-            self._method = ""
-            self.pending = self.caller.start(lambda call: Step(toolbox.run(turn, call)))
+            self._start_tools(toolbox)
         elif env is not None:
-            self._method = "step"
+            self._called = "step"
             self.pending = self.caller.start(lambda call: read_step(call(env.step, text)))
         else:
             self.pending = Future()
@@ -128,24 +133,39 @@ class Play:
 
     def time_out(self) -> None:
         """Give up on the pending call. A tool's delay goes back to the policy, as its errors do."""
+        results = list(self._tool_results)
         self.caller.abandon()
         limit = f"{self._rules.timeout:g} s"
         self.pending = Future()
-        if self._method:
-            self.pending.set_exception(EnvError(f"took longer than --reward_timeout {limit} for {self._method}."))
+        if self._called == "tools":
+            self.pending.set_result(Step(tools.after_timeout(self._turn, results, limit)))
         else:
-            self.pending.set_result(Step(tools.failed(self._turn, f"the tool took longer than {limit}.")))
+            self.pending.set_exception(EnvError(f"took longer than --reward_timeout {limit} for {self._called}."))
 
-    def close(self) -> Future[Any] | None:
-        """Start the environment's `close` if it has one, once, and return that call. The thread ends after it."""
+    def start_close(self) -> None:
+        """Call the environment's `close`, if it has one and this has not been done. The thread ends after that."""
+        if self._called == "close":
+            return
+        self._called = "close"
         if self.pending and not self.pending.done():
             self.caller.abandon()
         self.pending = None
         if callable(close := getattr(self._env, "close", None)):
-            self._closing = self.caller.start(lambda call: call(close))
+            self.pending = self.caller.start(lambda call: call(close))
         self._env = None
         self.caller.close()
-        return self._closing
+
+    def _start_tools(self, toolbox: tools.Toolbox) -> None:
+        turn = self._turn
+        results = self._tool_results = []
+
+        def run(call: Callable[..., Any]) -> Step:
+            for result in toolbox.run(turn, call):
+                results.append(result)
+            return Step(results)
+
+        self._called = "tools"
+        self.pending = self.caller.start(run)
 
     def _next_turn(self, step: Step) -> Turn | None:
         try:
@@ -162,7 +182,9 @@ class Play:
         else:
             return Turn(tokens, self._room())
         if self._env is not None:
-            self.episode = replace(self.episode, next_tokens=tokens)
+            # A value is read at the observation's end, so of one that does not fit, the end is kept.
+            fitting = max(self._rules.max_seq_len - self._length + len(tokens), 1)
+            self.episode = replace(self.episode, next_tokens=tokens[-fitting:])
         return None
 
     def _room(self) -> int:
@@ -187,5 +209,7 @@ class Play:
         self._end("failed", failure=f"{turn} {self.name}, {subject} {problem}")
 
     def _end(self, ending: Ending, failure: str | None = None) -> None:
-        won = ending == "done" and self.episode.rewards[-1] > 0 if self._success is None else self._success
+        won = self._success
+        if won is None:
+            won = ending == "done" and self.episode.rewards[-1] > 0
         self.episode = replace(self.episode, ending=ending, won=won and not failure, failure=failure)

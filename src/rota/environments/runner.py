@@ -43,6 +43,7 @@ class EpisodeRunner:
         self._group = group
         self._requests: list[Play] = []  # those that have started, in the order of the engine's requests
         self._paused: dict[int, Play] = {}
+        self._closing: list[Play] = []  # their calls are timed too, since they may hold the global generators
         self._just_submitted: list[Play] = []
         self._patience = _SECONDS_IN_ALL
         self._has_failed = False  # if so, the run will stop, and no further call is made
@@ -80,7 +81,8 @@ class EpisodeRunner:
                 turns[index] = play.finish_step()
                 self._note_failure(play)
                 if turns[index] is None:
-                    play.close()
+                    play.start_close()
+                    self._closing += [play] if play.pending else []
         if self._has_failed:
             turns = dict.fromkeys([*turns, *self._paused])
             self._paused.clear()
@@ -122,7 +124,8 @@ class EpisodeRunner:
     def _answered(self, plays: dict[int, Play], *, block: bool) -> list[int]:
         """Return the keys of the plays whose calls have returned or timed out. With `block`, there is at least one."""
         while True:
-            self._check_times(plays.values())
+            self._closing = [play for play in self._closing if play.pending and not play.pending.done()]
+            self._check_times([*plays.values(), *self._closing])
             calls = {index: play.pending for index, play in plays.items() if play.pending}
             answered = [index for index, call in calls.items() if call.done()]
             if self._rules.waits_for_all and len(answered) < len(calls):
@@ -150,11 +153,16 @@ class EpisodeRunner:
 
     def _close_all(self) -> None:
         """Close the environments that are still open. The episodes are over, so an error is only worth a warning."""
-        closing = {play: call for play in self._plays if (call := play.close())}
+        for play in self._plays:
+            play.start_close()
+        closing = {play: play.pending for play in self._plays if play.pending}
         wait(closing.values(), timeout=self._rules.timeout or _SECONDS_FOR_CLOSING)
         if failed := [play for play, call in closing.items() if not call.done() or call.exception()]:
             call = closing[failed[0]]
-            problem = f"raised {call.exception()!r}" if call.done() else "has not returned"
+            has_raised = call.done() and not isinstance(call.exception(), EnvError)
+            problem = f"raised {call.exception()!r}" if has_raised else "has not returned in time"
+            for play in failed:
+                play.caller.abandon()
             logger.warning(
                 f"For {len(failed)} episode(s), such as {failed[0].name}, the environment's close {problem}."
             )
@@ -174,4 +182,7 @@ def check_failures(episodes: Sequence[Episode], rules: EpisodeRules) -> None:
             "--on_reward_error skip."
         )
     if failures:
-        logger.warning(f"{failures[0].failure} {len(failures)} of {len(episodes)} episodes are left out.")
+        logger.warning(
+            f"{failures[0].failure} {len(failures)} of {len(episodes)} episodes are left out of training, or "
+            "count as lost in an evaluation."
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -10,7 +11,8 @@ from typing import Any
 from rota.data.tokenizers import Tokenizer
 from rota.reasoning import split_at_markers
 
-_CALL_MARKERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>")
+# How models begin a call. Llama has no marker, and begins its turn with the call's object.
+_CALL_START = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|^\s*\{\s*"name":\s*"\w+",\s*"parameters"')
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,13 @@ def _known_template(model_type: str | None) -> Mapping[str, Any] | None:
 def _parse_json(text: str) -> ParsedTurn:
     """Return the objects after any reasoning that have a name and arguments. Granite, Llama and Mistral write those."""
     answer = split_at_markers(text)[-1]
-    found = [(at, value) for at, value in _json_objects(answer) if _is_a_call(value)]
-    markers = [answer.index(marker) for marker in _CALL_MARKERS if marker in answer]
+    starts = [match.start() for match in _CALL_START.finditer(answer)]
+    found = [(at, value) for at, value in _json_objects(answer) if _is_a_call(value, is_marked=bool(starts))]
+    if len(found) < len(starts):
+        return ParsedTurn(text, is_malformed=True)
     if not found:
-        return ParsedTurn(text, is_malformed=bool(markers))
-    start = len(text) - len(answer) + min([found[0][0], *markers])
+        return ParsedTurn(text)
+    start = len(text) - len(answer) + min([found[0][0], *starts])
     return ParsedTurn(text[:start].strip(), [_read_call(value) for _, value in found])
 
 
@@ -85,8 +89,10 @@ def _json_objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         start = text.find("{", end)
 
 
-def _is_a_call(value: Mapping[str, Any]) -> bool:
-    return "name" in value and ("arguments" in value or "parameters" in value)
+def _is_a_call(value: Mapping[str, Any], *, is_marked: bool) -> bool:
+    if "arguments" in value or "parameters" in value:
+        return "name" in value
+    return is_marked and value.keys() == {"name"}
 
 
 def _read_call(value: Mapping[str, Any]) -> ToolCall:

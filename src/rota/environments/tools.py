@@ -1,7 +1,7 @@
 """Tools: the user's functions that the policy may call."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -13,9 +13,12 @@ from rota.data.records import Record
 from rota.environments.tool_calls import CallParser, ParsedTurn, ToolCall
 from rota.errors import RotaError
 from rota.functions import USER_ERRORS, Function, function_name
-from rota.trajectory import Message
+from rota.log import logger
+from rota.trajectory import Episode, Message
 
 ERROR_KEY = "error"  # a tool's message has this key, with True, if its content is an error's text
+
+_CALLS_BEFORE_A_WARNING = 8
 
 
 def tool_schemas(functions: Sequence[Function]) -> list[dict[str, Any]]:
@@ -73,11 +76,12 @@ class Toolbox:
         """Return the calls in the text of a turn, which follows these tokens."""
         return self._parser.parse(text, self._form.tokenizer.spell(ids_before))
 
-    def run(self, turn: ParsedTurn, call: Callable[..., Any]) -> list[Message]:
-        """Run a turn's calls in their order through `call`, and return a message with the result of each."""
+    def run(self, turn: ParsedTurn, call: Callable[..., Any]) -> Iterator[Message]:
+        """Run a turn's calls in their order through `call`, and yield a message with the result of each."""
         if turn.is_malformed:
-            return failed(turn, "the tool call cannot be read. Write it in the form that was shown.")
-        return [self._run_one(number, tool_call, call) for number, tool_call in enumerate(turn.calls)]
+            yield _error(0, "unknown", "the tool call cannot be read. Write it in the form that was shown.")
+        for number, tool_call in enumerate(turn.calls):
+            yield self._run_one(number, tool_call, call)
 
     def _run_one(self, number: int, tool_call: ToolCall, call: Callable[..., Any]) -> Message:
         name = tool_call.name
@@ -102,10 +106,21 @@ def assistant_message(turn: ParsedTurn) -> Message:
     return {"role": "assistant", "content": turn.content, **({"tool_calls": calls} if calls else {})}
 
 
-def failed(turn: ParsedTurn, reason: str) -> list[Message]:
-    """Return the results of a turn whose calls have all failed for one reason."""
-    names = [call.name for call in turn.calls] or ["unknown"]
-    return [_error(number, name, reason) for number, name in enumerate(names)]
+def after_timeout(turn: ParsedTurn, results: Sequence[Message], limit: str) -> list[Message]:
+    """Return all results of a turn, given those that had come when its next call ran out of time."""
+    messages = list(results)
+    reason = f"the tool took longer than {limit}."
+    for call in turn.calls[len(messages) :]:
+        messages.append(_error(len(messages), call.name, reason))
+        reason = "this call was not made, because an earlier one took too long."
+    return messages
+
+
+def warn_if_all_calls_fail(episodes: Sequence[Episode]) -> None:
+    """Warn if many tool calls have all given errors, since only the model reads those and the tool may be broken."""
+    results = [m for episode in episodes for m in episode.messages if m["role"] == "tool"]
+    if len(results) >= _CALLS_BEFORE_A_WARNING and all(ERROR_KEY in result for result in results):
+        logger.warning(f"All {len(results)} tool calls have failed, the first with {results[0]['content']!r:.200}.")
 
 
 def _error(number: int, name: str, reason: str) -> Message:

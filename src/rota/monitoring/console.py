@@ -50,7 +50,8 @@ def log_evaluation(title: str, summary: Mapping[str, float]) -> None:
     parts = [f"{summary['records']} prompts"]
     if "accuracy" in summary:
         interval = f"{summary['accuracy_low']:.1%} to {summary['accuracy_high']:.1%}"
-        parts += [f"accuracy {summary['accuracy']:.1%} (95% interval {interval})", f"{summary['missing']} unreadable"]
+        missing = "failed" if "reward_env" in summary else "unreadable"
+        parts += [f"accuracy {summary['accuracy']:.1%} (95% interval {interval})", f"{summary['missing']} {missing}"]
     names = {"reward_mean": "reward", "teacher_kl": "teacher kl", "kl": "kl"}
     parts += [f"{label} {summary[key]:z.4f}" for key, label in names.items() if summary.get(key) is not None]
     parts += [f"{summary['turns']:.1f} turns"] if "turns" in summary else []

@@ -102,6 +102,8 @@ def _describe_episodes(plan: Plan) -> list[str]:
         return []
     turns = f"{config.max_turns} turn(s) and " if config.max_turns else ""
     lines = [f"episode at most {turns}{plan.max_seq_len} tokens"]
+    if config.env and plan.training_set[0].record.has_prompt:
+        lines[0] += "; a prompt from the environment's reset replaces the record's, which is shown below"
     if config.tools:
         names = ", ".join(map(function_name, plan.functions["tools"]))
         lines.append(f"tools   {names}, which run with your rights on arguments that the model chooses")

@@ -109,18 +109,16 @@ def make_train_batch(
     returns = advantages
     if config.has_critic:
         returns = returns_at(config.gae_lambda if config.critic_lambda is None else config.critic_lambda)
-    # The critic is judged by the returns that were really earned, since those of a lower lambda hold its own values.
-    falls_back = config.critic_fallback and not _explains_some(values, earned := returns_at(1.0))
-    if falls_back:
-        advantages = minus_mean_return(trajectories, earned)
-        advantages = whiten(advantages) if config.whiten_advantages else advantages
+    falls_back = False
+    if config.critic_fallback:
+        earned = returns_at(1.0)  # those of a lower lambda hold the critic's own values, and would flatter it
+        falls_back = explained_variance(torch.cat(values), torch.cat(earned)) <= 0
+        if falls_back:
+            advantages = minus_mean_return(trajectories, earned)
+            advantages = whiten(advantages) if config.whiten_advantages else advantages
     for index, own_returns, own_advantages in zip(kept, returns, advantages, strict=True):
         experiences[index] = replace(experiences[index], returns=own_returns, advantages=own_advantages)
     return TrainBatch(rollouts, experiences, falls_back)
-
-
-def _explains_some(values: Sequence[Tensor], returns: Sequence[Tensor]) -> bool:
-    return explained_variance(torch.cat(list(values)), torch.cat(list(returns))) > 0
 
 
 def _before_advantages(rollout: Rollout, reward_scale: RewardScale, kl_coef: float, config: TrainConfig) -> Experience:

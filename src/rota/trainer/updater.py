@@ -69,7 +69,7 @@ class Updater:
         with phases.stopwatch.phase("advantages"):
             in_reward = kl_coef if has_kl_in_reward else 0.0
             batch = make_train_batch(rollouts, reward_scale, in_reward, self._advantage_fn, config, actor.session.mesh)
-        passes = max(config.inner_epochs, config.critic_epochs or 0)
+        passes = max(config.inner_epochs, config.critic_passes)
         inner_epochs = [batch.minibatches(config, number, index) for index in range(passes)]
         metrics = {
             "epoch": self._plan.epoch_of(number),
@@ -155,7 +155,8 @@ class _Steps:
         hooks = self._hooks if model is self._last else Hooks()
         steps: list[Step] = []
         is_critic = model.name == "critic"
-        inner_epochs = self._inner_epochs[: (is_critic and self._config.critic_epochs) or self._config.inner_epochs]
+        passes = self._config.critic_passes if is_critic else self._config.inner_epochs
+        inner_epochs = self._inner_epochs[:passes]
         total = sum(map(len, inner_epochs))
         with model.session.context.progress(f"update {model.name}", total, unit="step") as bar:
             for index, minibatches in enumerate(inner_epochs):

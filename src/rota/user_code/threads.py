@@ -29,7 +29,30 @@ class GlobalGenerators:
 
     def __init__(self) -> None:
         self.are_used: bool | None = None  # None until the first call has shown it
-        self.lock = threading.Lock()
+        self._holder: _Thread | None = None
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def held_by(self, thread: "_Thread") -> Iterator[None]:
+        """Wait until no other thread uses the generators. One that has been abandoned does not count."""
+        with self._changed:
+            self._changed.wait_for(lambda: thread.is_abandoned or not self._holder or self._holder.is_abandoned)
+            if thread.is_abandoned:
+                raise TimeLimitExceeded
+            self._holder = thread
+        try:
+            yield
+        finally:
+            with self._changed:
+                if self._holder is thread:
+                    self._holder = None
+                self._changed.notify()
+
+    def abandon(self, thread: "_Thread") -> None:
+        """Mark a thread as abandoned, so that others may use the generators even if it never gives them back."""
+        with self._changed:
+            thread.is_abandoned = True
+            self._changed.notify_all()
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -62,13 +85,18 @@ class Caller:
         future: Future[Any] = Future()
 
         def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-            with self._own_generators(thread):
-                thread.call_started = time.monotonic()
-                result = function(*arguments, **keywords)
-            if not inspect.isawaitable(result):
-                return result
-            thread.awaited = start_awaiting(self._with_own_generators(result, thread))
-            return thread.awaited.result()
+            if thread.is_abandoned:
+                raise TimeLimitExceeded
+            try:
+                with self._own_generators(thread):
+                    thread.call_started = time.monotonic()
+                    result = function(*arguments, **keywords)
+                if not inspect.isawaitable(result):
+                    return result
+                thread.awaited = start_awaiting(self._with_own_generators(result, thread))
+                return thread.awaited.result()
+            finally:
+                thread.call_started = None
 
         thread.jobs.put((lambda: work(call), future))
         return future
@@ -79,9 +107,8 @@ class Caller:
         if thread is None:
             return
         self.close()
-        thread.is_abandoned = True
-        if thread.holds_generators:
-            self._generators.lock = threading.Lock()
+        self._thread = None
+        self._generators.abandon(thread)
         if thread.awaited and thread.awaited.cancel():
             leave_a_blocked_loop()
         elif thread.call_started:
@@ -93,7 +120,6 @@ class Caller:
         """Let the thread end when it has finished its calls."""
         if self._thread:
             self._thread.jobs.put(None)
-            self._thread = None
 
     @contextlib.contextmanager
     def _own_generators(self, thread: "_Thread") -> Iterator[None]:
@@ -101,22 +127,16 @@ class Caller:
         if generators.are_used is False:
             yield
             return
-        while not (lock := generators.lock).acquire(timeout=0.1):  # `abandon` replaces the lock of a call that hangs
-            pass
-        try:
-            if thread.is_abandoned:
-                raise TimeLimitExceeded
-            thread.holds_generators = True
+        with generators.held_by(thread):
             _set_state(self._state or _seeded_state(self._seed))
             before = _get_state()
-            yield
-        finally:
-            thread.holds_generators = False
-            if not thread.is_abandoned:
-                self._state = _get_state()
-                if not generators.are_used and not _are_equal(before, self._state):
-                    generators.are_used = True
-            lock.release()
+            try:
+                yield
+            finally:
+                if not thread.is_abandoned:
+                    self._state = _get_state()
+                    if not generators.are_used and not _are_equal(before, self._state):
+                        generators.are_used = True
 
     @types.coroutine
     def _with_own_generators(self, awaitable: Awaitable[Any], thread: "_Thread") -> Generator[Any, Any, Any]:
@@ -144,7 +164,6 @@ class _Thread(threading.Thread):
         self.jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self.call_started: float | None = None
         self.awaited: Future[Any] | None = None
-        self.holds_generators = False
         self.is_abandoned = False
         self.start()
 
@@ -154,10 +173,8 @@ class _Thread(threading.Thread):
                 try:
                     result = job()
                 except BaseException as error:
-                    self.call_started = None
                     future.set_exception(error)
                 else:
-                    self.call_started = None
                     future.set_result(result)
 
 

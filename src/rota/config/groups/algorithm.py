@@ -217,3 +217,7 @@ class OptimizerFlags(Flags):
     lr_warmup_rounds: Natural = Section.OPTIMIZER.flag(
         0, "Rounds over which each learning rate first rises.", "changeable"
     )
+
+    @property
+    def critic_passes(self) -> int:
+        return self.critic_epochs or self.inner_epochs
