@@ -233,3 +233,19 @@ def test_loading_takes_linear_time(tmp_path, name):
         return time.process_time() - started
 
     assert seconds(100_000) < 20 * 3 * seconds(5000)
+
+
+@pytest.mark.parametrize("above", ["", "Levels\n\n", "Levels;;\n", "# Exported: today;# Source: me\n"])
+def test_a_table_for_an_environment_needs_no_known_column(tmp_path, above):
+    (tmp_path / "levels.csv").write_text(f"{above}low;secret;theme\n470;473;sea, sky, sun, sand\n120;128;\n")
+    records = read_records(str(tmp_path / "levels.csv"), "train_file", Keys(prompt_is_optional=True))
+    assert [list(record.fields.items()) for record in records] == [
+        [("low", "470"), ("secret", "473"), ("theme", "sea, sky, sun, sand")],
+        [("low", "120"), ("secret", "128"), ("theme", "")],
+    ]
+
+
+def test_a_table_for_an_environment_needs_a_header(tmp_path):
+    (tmp_path / "levels.csv").write_text("470,473\n120,128\n")
+    with pytest.raises(RotaError, match="has no header"):
+        read_records(str(tmp_path / "levels.csv"), "train_file", Keys(prompt_is_optional=True))

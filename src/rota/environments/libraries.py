@@ -36,8 +36,9 @@ class GemGame:
 
     def step(self, text: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._game.step(text)
-        # A game may spread its reward over the turns, and pays for a near miss only when it is also truncated.
-        is_solved = (reward > 0 and not truncated) if self._id.startswith("game:") else reward >= _FULL_REWARD
+        is_solved = reward >= _FULL_REWARD
+        if self._id.startswith("game:"):  # these may spread the reward over the turns, and also pay in a lost game
+            is_solved = reward > 0 and not truncated and not observation.startswith("Game over")
         info = {"success": bool(terminated and is_solved), **info}
         return self._with_suffix(observation, info), reward, terminated, truncated, info
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from statistics import multimode
 from typing import Any
 
 from rota.config.text import plain_name
@@ -47,7 +48,7 @@ def find_header(text: str, keys: Keys, prompt_columns: Sequence[str]) -> Header 
     first_lines = text[:_HEADER_WITHIN_CHARACTERS].split("\n")[:_HEADER_WITHIN_LINES]
     for line, content in enumerate(first_lines, 1):
         for delimiter in _DELIMITERS:
-            names = [name.strip() for name in next(csv.reader([content], delimiter=delimiter, skipinitialspace=True))]
+            names = _cells(content, delimiter)
             plain = {plain_name(name) for name in names}
             if plain & set(prompt_columns):
                 known = len(plain & {*prompt_columns, *keys.labels})
@@ -66,7 +67,9 @@ def table_records(text: str, path: Path, keys: Keys) -> Iterator[tuple[dict[str,
         logger.info(f"note    {path} has no header, and is read as MMLU's are: {', '.join(header.names)}.")
     header = header or find_header(text, keys, keys.prompt_columns) or find_header(text, keys, keys.fallback_prompts)
     if header is None and keys.prompt_is_optional:
-        header = _first_line_as_header(text)
+        header = _unknown_header(text)
+        if header is None:
+            raise RotaError(f"{path} has no header. Add a first line with a name for each column.")
     if header is None:
         first = text.lstrip()[:200].partition("\n")[0]
         raise RotaError(
@@ -91,12 +94,25 @@ def table_records(text: str, path: Path, keys: Keys) -> Iterator[tuple[dict[str,
     yield from rows
 
 
-def _first_line_as_header(text: str) -> Header:
-    """Return the header of a table whose columns only an environment knows. The delimiter gives the most cells."""
-    line, content = next((pair for pair in enumerate(text.split("\n"), 1) if pair[1].strip()), (1, ""))
-    cells = {mark: next(csv.reader([content], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
-    delimiter = max(cells, key=lambda mark: len(cells[mark]))
-    return Header(line, delimiter, [name.strip() for name in cells[delimiter]], 0)
+def _unknown_header(text: str) -> Header | None:
+    """Return the header of a table whose columns only an environment knows, or None if it seems to have none.
+
+    It is the first line that has as many cells as most of the first lines. A line with a number in it is no header.
+    """
+    lines = text[:_HEADER_WITHIN_CHARACTERS].split("\n")[:_HEADER_WITHIN_LINES]
+    candidates = []
+    for delimiter in _DELIMITERS:
+        rows = {line: _cells(content, delimiter) for line, content in enumerate(lines, 1) if content.strip()}
+        width = max(multimode(map(len, rows.values())), default=0)
+        filled = (line for line, cells in rows.items() if len(cells) == width and 2 * sum(map(bool, cells)) > width)
+        if line := next(filled, None):
+            candidates.append(Header(line, delimiter, rows[line], 0))
+    header = max(candidates, key=lambda header: len(header.names), default=None)
+    return None if header is None or any(name.isdecimal() for name in header.names) else header
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
 
 def _mmlu_header(text: str) -> Header | None:
