@@ -61,3 +61,12 @@ def test_other_rows_go_on_while_one_waits_and_the_engine_blocks_only_when_all_do
     requests = [Request([5], 2, max_tokens=50), Request([6], 4, max_tokens=50)]
     Engine(model, Sampling(), (), 2, 99).generate(requests, turns=turns)
     assert model.passes == [2, 2, 1, 1, 1 + 2, 1, 1, 1, 1]
+
+
+def test_a_cache_that_holds_a_third_of_the_episodes_keeps_batches_full_and_repeats_little(model):
+    requests = [Request([3 + number, *TOKENS], 5, max_tokens=256) for number in range(24)]
+    turns = Observations([[TOKENS * 2] * 6] * 24)
+    found = Engine(model, Sampling(), (), 24, 9999, max_cache_tokens=8 * 256).generate(requests, turns=turns)
+    # Three sets of eight episodes, one after another, would take 3 * 35 passes and repeat nothing.
+    assert len(model.passes) <= 1.3 * 3 * 35
+    assert sum(model.passes) <= 1.4 * sum(len(trajectory.inputs) for trajectory in found)

@@ -16,6 +16,7 @@ class Scheduler:
 
     A row gets the pages for its longest possible response at once, so a running row never has to wait for one.
     Between two turns a row is paused and keeps its pages. It then goes on ahead of the rows that have not started.
+    If the cache is too small for all of them, the oldest rows go on, and the youngest give up their pages.
     Without `shares_prefixes` every prompt runs from its start, as a model with a recurrent state needs it to.
     """
 
@@ -53,9 +54,7 @@ class Scheduler:
                 self.running.append(queue.popleft())
                 bisect.insort(self._by_prompt, self.running[-1], key=_prompt_of)
                 prompts.append(prompt)
-            elif self._continuing and not self.running:
-                self._evict_one()
-            else:
+            elif not (self._continuing and self._evict_for(queue[0])):
                 break
         return prompts
 
@@ -85,6 +84,7 @@ class Scheduler:
                 self._continuing.append(row)
             else:
                 self._end(row)
+        self._continuing = deque(sorted(self._continuing, key=lambda row: (not row.pages, row.index)))
 
     def _allocate(self, row: Row) -> NewPrompt | None:
         """Give a row the pages for its next response, and return what to prefill, or None if too few are free."""
@@ -98,11 +98,18 @@ class Scheduler:
         row.pages = self._pool.take(row.page_count, prefix_pages[: shared // PAGE_SIZE]) or []
         return NewPrompt(row.prompt, row.pages, shared, prefix_pages) if row.pages else None
 
-    def _evict_one(self) -> None:
-        """Free the pages of the row that will need them last. Its tokens are computed again when it goes on."""
-        _, *behind_the_first = self._continuing
-        holders = [row for row in (*behind_the_first, *self._paused.values()) if row.pages]
-        self._release(holders[-1])
+    def _evict_for(self, row: Row) -> bool:
+        """Free the pages of the youngest row that is not running, if `row` may take them. Return whether it did.
+
+        While others run, only a row that has kept its own pages may take those of a younger one. If any row could take
+        any other's, all would lose their pages in every turn. An evicted row's tokens are computed again later.
+        """
+        holders = [other for other in (*self._continuing, *self._paused.values()) if other.pages and other is not row]
+        if self.running:
+            holders = [other for other in holders if row.pages and other.index > row.index]
+        if holders:
+            self._release(max(holders, key=lambda other: other.index))
+        return bool(holders)
 
     def _end(self, row: Row) -> None:
         self._release(row)
