@@ -141,6 +141,11 @@ def test_failed_episodes_are_left_out_if_the_policy_is_to_skip(play, tmp_path, w
     assert any("levels.csv, line 2" in text and "4 of 8 episodes are left out" in text for text in warned)
 
 
+def test_a_round_of_one_prompt_may_fail_as_a_whole(play, tmp_path):
+    run = play(**failing_game(tmp_path, in_reset="'1'"), on_reward_error="skip", rollout_size=1, samples_per_prompt=2)
+    assert sorted(line["trained_samples"] for line in run.metrics) == [0, 2, 2, 2]
+
+
 def test_an_environment_that_always_fails_stops_the_run_all_the_same(play):
     with pytest.raises(RotaError, match="All 4 episodes have failed"):
         play(env=scripted(OSError("gone")), on_reward_error="skip")

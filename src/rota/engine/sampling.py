@@ -85,7 +85,7 @@ def generate(
     trajectories = context.within_memory("generating", lambda: context.mesh.map(play if rules else run_engine, draws))
     if rules:  # only now, so that every rank raises the same error
         episodes = [trajectory.episode for trajectory in trajectories if trajectory.episode]
-        check_failures(episodes, rules)
+        check_failures(episodes, len(prompts), rules)
         warn_if_all_calls_fail(episodes)
     for (prompt, _), trajectory in zip(draws, trajectories, strict=True):
         if not trajectory.sampler_logprobs.isfinite().all():

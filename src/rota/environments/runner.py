@@ -168,15 +168,19 @@ class EpisodeRunner:
             )
 
 
-def check_failures(episodes: Sequence[Episode], rules: EpisodeRules) -> None:
-    """Stop the run for a failed episode, or warn of it if --on_reward_error says skip. If all have failed, stop."""
+def check_failures(episodes: Sequence[Episode], prompt_count: int, rules: EpisodeRules) -> None:
+    """Stop the run for a failed episode, or warn of it if --on_reward_error says skip.
+
+    An environment that fails for every episode of several prompts is broken, and stops the run in any case.
+    """
     failures = [episode for episode in episodes if episode.failure]
     errors = [episode for episode in failures if episode.ending == "failed"]
     if errors and not rules.skips_failures:
         raise EnvError(f"{errors[0].failure} {SKIP_ADVICE}")
-    if len(failures) == len(episodes) and not errors:
+    all_have_failed = len(failures) == len(episodes) and (prompt_count > 1 or not rules.skips_failures)
+    if all_have_failed and not errors:
         raise RotaError(failures[0].failure)
-    if len(failures) == len(episodes) > 1:
+    if all_have_failed:
         raise EnvError(
             f"{errors[0].failure} All {len(episodes)} episodes have failed, so the run stops in spite of "
             "--on_reward_error skip."

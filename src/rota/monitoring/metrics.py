@@ -37,6 +37,7 @@ def rollout_metrics(rollouts: Sequence[Rollout], experiences: Sequence[Experienc
         if (reward := rollout.total_reward) is not None:
             rewards_by_group[rollout.trajectory.group].append(reward)
     rewards = [reward for group in rewards_by_group.values() for reward in group]
+    entropies = torch.cat([t.entropies for t in trajectories if t.entropies is not None])
     has_groups = len(rewards_by_group) < len(rewards)
     trained = [experience for rollout, experience in zip(rollouts, experiences, strict=True) if not rollout.left_out]
     return {
@@ -44,7 +45,7 @@ def rollout_metrics(rollouts: Sequence[Rollout], experiences: Sequence[Experienc
         "reward_std": pstdev(rewards) if rewards else None,
         "equal_groups": fmean(len(set(group)) == 1 for group in rewards_by_group.values()) if has_groups else None,
         "kl": mean_kl(rollouts),
-        "entropy": torch.cat([t.entropies for t in trajectories if t.entropies is not None]).mean().item(),
+        "entropy": entropies.mean().item() if len(entropies) else None,
         "explained_variance": _explained_variance(trained) if trained and rollouts[0].values is not None else None,
         "truncated_fraction": fmean(not trajectory.finished for trajectory in trajectories),
         "samples": len(trajectories),
