@@ -29,6 +29,7 @@ TASKS: dict[str, dict[str, Any]] = {
         "max_new_tokens": 1,
         "max_seq_len": 96,
         "gamma": 0.7,
+        "entropy_coef": 0.02,
     },
 }
 METHODS: dict[str, dict[str, Any]] = {

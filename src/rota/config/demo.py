@@ -60,7 +60,7 @@ GAME_DEFAULTS: Mapping[str, Any] = {
     "lora_rank": 8,
     "lora_alpha": 16,
     "clip_range_high": 0.28,
-    "entropy_coef": 0.02,
+    "entropy_coef": 0.08,  # at 0.02 some seeds settle on counting upward, and at 0.25 the policy turns to noise
     "kl_coef": 0.0,
     "log_kl": False,
     "discount_by": "turn",
