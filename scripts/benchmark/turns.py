@@ -2,9 +2,9 @@
 
     python scripts/benchmark/turns.py
 
-Both sample 32 sequences after a prompt of their own, and take one optimizer step on them. The cases alternate, so that
-other load on the machine falls on all. The turns are compared with one response that has all their tokens, and with
-one that has their sampled tokens and the observations in its prompt.
+Each case samples 16 sequences, each after a prompt of its own, and takes one optimizer step on them. The cases
+alternate, so that other load on the machine falls on all. The turns are compared with one response that has all their
+tokens, and with one that has their sampled tokens and the observations in its prompt.
 """
 
 import time
@@ -16,7 +16,7 @@ import fire
 import rota
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEQUENCES = 32
+SEQUENCES = 16
 TURNS = 6
 TOKENS_PER_TURN = 8
 OBSERVATION = " That was not it, so try again."
