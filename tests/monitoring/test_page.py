@@ -188,3 +188,12 @@ def test_the_best_and_the_worst_of_the_first_and_newest_rounds_are_shown(tmp_pat
     rollouts = {n: [rollout([5], reward=r, instruction=f"Q{n}-{r}") for r in rewards] for n in (1, 2, 3, 4)}
     text = read(write_run(tmp_path, [line(1), line(2), line(3)], rollouts=rollouts))
     assert re.findall(r"Q\d-\d", text) == ["Q3-9", "Q3-6", "Q3-3", "Q3-0", "Q1-9", "Q1-0"]
+
+
+def test_games_that_were_gained_show_their_turns_and_make_no_claim_about_form(tmp_path):
+    messages = [{"role": "assistant", "content": "475"}, {"role": "user", "content": "higher"}]
+    before, after = ([result("Guess", predict, messages=messages, won=False)] for predict in ("lost", "7"))
+    page = render_report(write_run(tmp_path, lines(turns=[1]), {0: before, 1: after}, env="game.py:Game"), None)
+    assert page.count("assistant: 475\nuser: higher") == 2
+    assert "1 gained and 0 lost" in page
+    assert "finished and readable" not in page

@@ -60,6 +60,13 @@ def turns_of(record: Line, tokenizer: Tokenizer | None, scales: Sequence[Scale])
     return turns
 
 
+def transcript(result: Line) -> Any:
+    """Return the answer of a held-out result. For an episode, that is each of its messages on a line."""
+    messages = _list_of(result, "messages", dict)
+    lines = [f"{message.get('role')}: {message.get('tool_calls') or message.get('content')}" for message in messages]
+    return "\n".join(lines) or result.get("output", "")
+
+
 def _observations(messages: Sequence[Line]) -> dict[int, list[tuple[str, Any]]]:
     """Return the messages that follow each of the policy's turns, by that turn's index."""
     by_turn = defaultdict(list)

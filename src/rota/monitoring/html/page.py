@@ -151,5 +151,6 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters.update(brief=brief, clip=_clip, duration=_duration, figure=finite_value, show=_show, styled=format)
+_TEMPLATES.filters["transcript"] = episodes.transcript
 _TEMPLATES.filters["split_at_flags"] = re.compile(r"(--\w+)").split
 _TEMPLATES.globals["readings"] = curves.readings
