@@ -160,15 +160,15 @@ def test_mmlus_own_files_have_no_header(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "message",
+    ("message", "problem"),
     [
-        turn("user", [{"type": "image_url", "value": "a.png"}, {"type": "text", "text": "Q"}]),
-        {"from": "function_call", "value": "{}"},
-        turn("assistant", "", function_call={"name": "f"}),
+        (turn("user", [{"type": "image_url", "value": "a.png"}, {"type": "text", "text": "Q"}]), "no images"),
+        ({"from": "function_call", "value": "{}"}, "a tool call should have a name"),
+        (turn("assistant", "", function_call={"name": "f"}), "should have a user's turn and then the assistant's"),
     ],
 )
-def test_images_and_tool_calls_are_refused(message):
-    with pytest.raises(RotaError, match=r"record 1: .*no images or tool calls"):
+def test_images_and_tool_calls_that_make_no_sense_are_refused(message, problem):
+    with pytest.raises(RotaError, match=f"record 1: .*{problem}"):
         read_demonstrations([{"messages": [message, ASK, turn("assistant", "A")]}], "train_file", Keys(), None)
 
 

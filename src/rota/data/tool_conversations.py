@@ -16,7 +16,9 @@ _RESULT_ROLES = ("tool", "observation", "function", "function_response", "functi
 
 
 def has_tool_calls(messages: Sequence[Any]) -> bool:
-    return any(isinstance(message, Mapping) and _raw_calls(message) for message in messages)
+    """Return whether any message calls a tool. ShareGPT's calls of weight 0 do not count, as they may be any text."""
+    turns = (message for message in messages if isinstance(message, Mapping))
+    return any(_raw_calls(turn) for turn in turns if not (_role(turn) in _CALL_ROLES and turn.get("weight") == 0))
 
 
 def read_tool_turns(messages: Sequence[Any], where: str) -> list[Turn]:
