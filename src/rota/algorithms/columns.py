@@ -10,6 +10,8 @@ from rota.trajectory import Trajectory
 
 Column = Sequence[float] | Sequence[Tensor] | Tensor
 
+LARGEST_REWARD = 1e15  # its square must be finite in fp32 too
+
 
 def read_column(name: str, column: Column, trajectories: Sequence[Trajectory]) -> list[Tensor]:
     """Check a column, and return its entries as fp32 tensors on the host. A number becomes a tensor of shape []."""

@@ -44,7 +44,7 @@ ALGORITHMS = {
     ),
 }
 
-POLICY_LOSSES = ("ppo_clip", "gspo", "cispo", "ratio_mask")
+POLICY_LOSSES = (*dict.fromkeys(row.loss_fn for row in ALGORITHMS.values()), "ratio_mask")
 
 # The clip ranges that suit a loss, whichever algorithm it is used with.
 LOSS_DEFAULTS: Mapping[str, Mapping[str, float]] = {

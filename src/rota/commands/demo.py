@@ -20,7 +20,7 @@ from rota.trainer.result import TrainResult
 
 _SHOWN_ANSWERS = 4
 _BETWEEN_SHOWN_GAMES = 11  # so that they differ in both their range and their secret
-_LESSONS: dict[Any, str] = {
+_TASK_NOTES: dict[Any, str] = {
     demo.BUILT_IN_TRAINING_SET: "What the model learns here is to answer at once and stop, not arithmetic:\n"
     "an answer that is cut off counts as wrong, even if it holds the right number.",
     demo.TRAINING_GAMES: f"A player who ignores the hints wins at most {guessing_game.BLIND_WIN_RATE:.1%} of "
@@ -48,15 +48,15 @@ def run_demo(config: TrainConfig, watcher: StopWatcher) -> None:
         run_detached(DetachedJob(config), watcher) if isinstance(config, DetachedConfig) else run_train(config, watcher)
     )
     if result.finished:
-        logger.info(_closing_message(result, _LESSONS.get(task)))
+        logger.info(_closing_message(result, _TASK_NOTES.get(task)))
 
 
-def _closing_message(result: TrainResult, lesson: str | None) -> str:
+def _closing_message(result: TrainResult, task_note: str | None) -> str:
     lines = [""]
     if result.evaluations and "accuracy" in result.evaluations[0]:
         lines += _comparison(result.log_dir, result.evaluations[0], result.evaluations[-1])
-    if lesson:
-        lines += [lesson, ""]
+    if task_note:
+        lines += [task_note, ""]
     lines.append(f"The adapter is in {result.actor_dir}. PEFT's PeftModel.from_pretrained loads it.")
     return "\n".join([*lines, f"Open {result.log_dir / REPORT_FILE} in a browser for the curves and the rollouts."])
 

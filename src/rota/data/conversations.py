@@ -18,7 +18,7 @@ Turns = tuple[Turn, ...]
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names for the chat roles
-_TOOL_CALL_ROLES = ("function_call", "tool_call", "function-call")
+TOOL_CALL_ROLES = ("function_call", "tool_call", "function-call")
 _OWN_KEYS = ("role", "from", "content", "value", "weight")  # Rota reads these itself
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA_PART = re.compile(r"image|video|audio|file|document")
@@ -105,7 +105,7 @@ def reasoning_of(turn: Turn) -> str:
 
 def is_tool_call(turn: Turn) -> bool:
     """Return whether a message calls a tool, in ShareGPT's form or in OpenAI's older one."""
-    return turn["role"] in _TOOL_CALL_ROLES or bool(turn.get("function_call"))
+    return turn["role"] in TOOL_CALL_ROLES or bool(turn.get("function_call"))
 
 
 def same_turns(first: Sequence[Turn], second: Sequence[Turn]) -> bool:
@@ -136,7 +136,7 @@ def _turn(message: Any, where: str, rules: int, warn: Callable[[str], None]) -> 
             f"{where}: a message should have a role and text as its content, and no images or tool calls, "
             f"but one is {message!r:.80}."
         )
-    if role in _TOOL_CALL_ROLES:
+    if role in TOOL_CALL_ROLES:
         warn(f"have a {role} turn, which the chat template gets as text and not as a tool call")
     return {"role": _ROLES.get(role, role), "content": content, **(others if rules >= 2 else {})}
 

@@ -5,20 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rota.data.cells import parse_cell
-from rota.data.conversations import Turn, read_turns
+from rota.data.conversations import TOOL_CALL_ROLES, Turn, read_turns
 from rota.data.fields import find
 from rota.data.observations import call_id
 from rota.data.records import PROMPT_RULES, is_text
 from rota.errors import RotaError
 
-_CALL_ROLES = ("function_call", "tool_call", "function-call")
 _RESULT_ROLES = ("tool", "observation", "function", "function_response", "function-response", "tool_response")
 
 
 def has_tool_calls(messages: Sequence[Any]) -> bool:
     """Return whether any message calls a tool. ShareGPT's calls of weight 0 do not count, as they may be any text."""
     turns = (message for message in messages if isinstance(message, Mapping))
-    return any(_raw_calls(turn) for turn in turns if not (_role(turn) in _CALL_ROLES and turn.get("weight") == 0))
+    return any(_raw_calls(turn) for turn in turns if not (_role(turn) in TOOL_CALL_ROLES and turn.get("weight") == 0))
 
 
 def read_tool_turns(messages: Sequence[Any], where: str) -> list[Turn]:
@@ -33,7 +32,7 @@ def read_tool_turns(messages: Sequence[Any], where: str) -> list[Turn]:
         raw_calls = _raw_calls(message) if is_mapping else []
         turn = read_turns([_without_calls(message) if is_mapping else message], where, PROMPT_RULES)[0]
         if raw_calls:
-            if _role(message) in _CALL_ROLES and turns and turns[-1]["role"] == "assistant":
+            if _role(message) in TOOL_CALL_ROLES and turns and turns[-1]["role"] == "assistant":
                 turn = turns.pop()  # ShareGPT gives the text and each call of one turn a message of their own
             earlier = turn.get("tool_calls", [])
             calls = [_read_call(call, number, where) for number, call in enumerate(raw_calls, len(earlier))]
@@ -72,7 +71,7 @@ def _role(message: Mapping[str, Any]) -> str:
 
 
 def _raw_calls(message: Mapping[str, Any]) -> list[Any]:
-    if _role(message) in _CALL_ROLES:
+    if _role(message) in TOOL_CALL_ROLES:
         calls = parse_cell(message.get("content") or message.get("value"))
     elif not (calls := parse_cell(message.get("tool_calls") or message.get("function_call") or [])):
         return []
@@ -81,7 +80,7 @@ def _raw_calls(message: Mapping[str, Any]) -> list[Any]:
 
 def _without_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a message without its calls. A result that is a number, a list or an object becomes its JSON text."""
-    if _role(message) in _CALL_ROLES:
+    if _role(message) in TOOL_CALL_ROLES:
         return {"role": "assistant", "content": ""}
     rest = {name: value for name, value in message.items() if name not in ("tool_calls", "function_call")}
     content = rest.get("content")

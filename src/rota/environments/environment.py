@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rota.algorithms.columns import LARGEST_REWARD
 from rota.data.conversations import read_turns
 from rota.data.records import PROMPT_RULES, is_text
 from rota.errors import EnvError, RotaError
@@ -14,7 +15,6 @@ from rota.trajectory import Message
 
 Observation = str | list[Message]
 
-_LARGEST_REWARD = 1e15  # its square must be finite in fp32 too
 _STEP_RESULTS = "(observation, reward, done), or (observation, reward, terminated, truncated, info) as in Gymnasium"
 
 
@@ -100,7 +100,7 @@ def _read_reward(reward: Any) -> float:
         number = math.nan if isinstance(reward, str | bytes) else float(reward)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not abs(number) <= _LARGEST_REWARD:
+    if not abs(number) <= LARGEST_REWARD:
         raise EnvError(f"returned the reward {reward!r:.60}. A reward must be a finite number of ordinary size.")
     return number
 

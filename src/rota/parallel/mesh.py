@@ -96,9 +96,7 @@ class Mesh:
                 outcome = work()
             except RotaError as error:
                 outcome = error
-        box = [outcome]
-        dist.broadcast_object_list(box, src=0, group=self.hosts.handle)
-        (outcome,) = box
+        outcome = self.hosts.broadcast(outcome)
         if isinstance(outcome, RotaError):
             raise outcome
         return outcome

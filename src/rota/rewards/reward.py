@@ -8,11 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from rota.algorithms.columns import on_last_action
+from rota.algorithms.columns import LARGEST_REWARD, on_last_action
 from rota.data.prompts import Response
 from rota.errors import RewardError
-
-_LARGEST_REWARD = 1e15  # its square must be finite in fp32 too
 
 KINDS = ("model", "function", "grader", "judge", "teacher", "env")
 
@@ -54,7 +52,7 @@ class Reward(ABC):
 def on_last_actions(totals: Sequence[float], responses: Sequence[Response], source: str) -> list[Tensor]:
     """Check one score for each response, and place it on the response's last action."""
     for total, response in zip(totals, responses, strict=True):
-        if not math.isfinite(total) or abs(total) > _LARGEST_REWARD:
+        if not math.isfinite(total) or abs(total) > LARGEST_REWARD:
             raise RewardError(
                 f"{source} gave {total} for the response {response.text!r:.80} to {response.prompt.record.where}. "
                 "A reward must be a finite number of ordinary size; nothing was learned from it."
