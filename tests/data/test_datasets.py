@@ -191,7 +191,7 @@ def test_a_damaged_folder_and_a_missing_library_are_explained(tmp_path, monkeypa
         read(folder)
     monkeypatch.setitem(sys.modules, "datasets", None)
     for source in folder, "hf://datasets/acme/sums@train":
-        with pytest.raises(RotaError, match=r"pip install 'rota-ppo\[datasets\]'"):
+        with pytest.raises(RotaError, match=r"pip install 'datasets>=4'"):
             read(source)
 
 

@@ -132,5 +132,5 @@ def test_an_unknown_game_and_a_missing_library_are_explained(monkeypatch):
         library_environment("gem:game:guessthenumber-v0-eas")
     assert logging.getLogger().handlers == handlers
     monkeypatch.setitem(sys.modules, "textarena", None)
-    with pytest.raises(RotaError, match=r"pip install '.\[textarena\]'"):
+    with pytest.raises(RotaError, match=r"pip install 'textarena>=0\.7'"):
         library_environment(TEXTARENA)

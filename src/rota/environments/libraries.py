@@ -11,6 +11,7 @@ from typing import Any
 from rota.environments.environment import Environment
 from rota.environments.guessing_game import GuessingGame, ShuffledHints
 from rota.errors import RotaError, did_you_mean
+from rota.extras import missing_extra
 
 _OWN_GAMES = {"guessing_game": GuessingGame, "guessing_game_shuffled": ShuffledHints}
 _FULL_REWARD = 1.0  # these libraries also pay a part of it for a near miss, which is no win
@@ -128,6 +129,4 @@ def _import(module: str, extra: str) -> ModuleType:
         try:
             return importlib.import_module(module)
         except ImportError as error:
-            raise RotaError(
-                f"--env {module}:ID needs the {extra} extra ({error}). In Rota's folder: pip install '.[{extra}]'."
-            ) from None
+            raise missing_extra(f"{module} cannot be imported ({error}). --env {module}:ID", extra) from None

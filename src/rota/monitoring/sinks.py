@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rota.errors import RotaError
+from rota.extras import missing_extra
 from rota.log import logger
 
 Line = Mapping[str, Any]
@@ -188,7 +189,7 @@ def require_sinks(names: Iterable[str] | None) -> None:
             raise RotaError(f"--report_to takes {' and '.join(_SINKS)}, not '{name}'.")
         spec = importlib.util.find_spec(name)
         if spec is None or spec.origin is None:  # a folder of logs with the package's name has no origin
-            raise RotaError(f"--report_to {name} needs the {name} extra: pip install 'rota-ppo[{name}]'.")
+            raise missing_extra(f"--report_to {name}", name)
 
 
 def _point(line: Line, *, is_evaluation: bool) -> Point:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from rota.errors import RotaError
+from rota.extras import missing_extra
 
 # A local instance inherits only the environment variables that match `_PASSED_ON` and do not match `_SECRET`.
 _PASSED_ON = (
@@ -37,7 +38,7 @@ _local_homes: list[str] = []  # the user's real home folder, while a local insta
 def require_ray() -> None:
     """Raise `RotaError` if Ray is not installed."""
     if importlib.util.find_spec("ray") is None:
-        raise RotaError("Detached mode needs Ray. In Rota's folder: pip install '.[ray]'.")
+        raise missing_extra("Detached mode", "ray")
 
 
 def worker_home() -> dict[str, str]:

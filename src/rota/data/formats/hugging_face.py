@@ -8,6 +8,7 @@ from typing import Any
 from rota.config.iterables import list_records, several_splits
 from rota.config.text import read_json_object
 from rota.errors import RotaError
+from rota.extras import missing_extra
 
 _HUB_NAME = re.compile(r"hf://datasets/(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^@]+))?@(?P<split>.+)")
 _SPLITS_FILE = "dataset_dict.json"
@@ -71,5 +72,5 @@ def _import_datasets(source: str) -> Any:
         import datasets
         import datasets.exceptions  # which a folder of the user's that is named `datasets` does not have
     except ImportError:
-        raise RotaError(f"{source} needs the datasets library: pip install 'rota-ppo[datasets]'.") from None
+        raise missing_extra(f"Reading the data set {source}", "datasets") from None
     return datasets

@@ -6,6 +6,7 @@ from typing import Any
 
 from rota.config.compression import check_expansion
 from rota.errors import RotaError
+from rota.extras import missing_extra
 
 PARQUET_MAGIC = b"PAR1"
 _MAX_RATIO = 1000  # above gzip's, since a column that repeats one system prompt takes almost no space
@@ -17,7 +18,7 @@ def parquet_records(data: bytes, path: Path) -> Iterator[tuple[Any, str]]:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise RotaError(f"{path} is Parquet, which needs pyarrow: pip install 'rota-ppo[parquet]'.") from None
+        raise missing_extra(f"Reading the Parquet file {path}", "parquet") from None
     try:
         _check_size(data, path)
         batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).iter_batches(batch_size=256)

@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 from rota.errors import RotaError
+from rota.extras import missing_extra
 
 _TIMEOUT_SECONDS = 120  # only a fallback: the subprocess limits its own CPU time
 
@@ -24,7 +25,7 @@ class MathProcess:
 
     def check_installed(self) -> None:
         if importlib.util.find_spec("math_verify") is None:
-            raise RotaError("The math grader needs math-verify: pip install 'rota-ppo[math]'.")
+            raise missing_extra("The math grader", "math")
 
     def are_equal(self, expected: str, answer: str) -> bool | None:
         """Return whether two LaTeX answers have the same value, or None if the comparison failed or timed out."""
