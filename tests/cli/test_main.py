@@ -5,8 +5,12 @@ from torch.distributed.run import get_args_parser  # noqa: TID251
 
 from rota.cli.arguments import collect_flags
 from rota.cli.main import main
+from rota.config.chat import ChatFlags
 from rota.config.colossal import DetachedFlags
+from rota.config.evaluate import EvaluateConfig
+from rota.config.export import ExportConfig
 from rota.config.flags import Flags, Section
+from rota.config.report import ReportConfig
 from rota.config.resolve import FLAGS
 from rota.config.supervised import DpoConfig, RewardModelConfig, SftConfig
 from tests.support.launch import PPO_TRAIN, ROOT, run_python
@@ -90,6 +94,7 @@ def test_the_manual_names_every_flag():
     manual = (ROOT / "docs" / "flags.md").read_text()
     assert [flag for flag in FLAGS if f"`--{flag}" not in manual] == []
     pages = {DetachedFlags: "detached"} | dict.fromkeys([SftConfig, RewardModelConfig, DpoConfig], "sft-and-reward")
+    pages |= {EvaluateConfig: "evaluate", ChatFlags: "chat", ExportConfig: "export", ReportConfig: "report"}
     for kind, page in pages.items():
         text = (ROOT / "docs" / f"{page}.md").read_text()
         assert [flag for flag in kind.model_fields if flag not in FLAGS and f"--{flag}" not in text] == []

@@ -18,7 +18,7 @@ from rota.data.tokenizer_loading import load_tokenizer
 from rota.data.tokenizers import HuggingFaceTokenizer
 from rota.data.transcripts import classifier_transcript
 from rota.engine.model import Model
-from rota.rollout.collector import RolloutCollector
+from rota.rollout.scoring import Scorer
 from tests.support.checkpoints import EOS, hf_tokenizer, questions, save_sentencepiece, write_lines
 from tests.support.runs import assert_identical_runs, rollouts
 
@@ -124,7 +124,7 @@ def test_a_run_resumes_from_saved_samples_with_the_same_texts(train, tmp_path, m
 
     flags["log_dir"] = tmp_path / "resumed"
     with monkeypatch.context() as patch:
-        patch.setattr(RolloutCollector, "score", lambda *_, **__: 1 / 0)
+        patch.setattr(Scorer, "score", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(**flags)
     with pytest.raises(RotaError, match=r"--stop was \['\+', '\?'\] and is now \['\+'\]"):

@@ -57,6 +57,15 @@ def result(question, predict="7", finished=True, **changes):
     return {"instruction": question, **answer, **changes}
 
 
+def scored(rewards):
+    """Return the results of an evaluation that has rewards and no grader."""
+    ungraded = {"label": None, "predict": None, "correct": None, "finished": True}
+    return [
+        {"instruction": f"Question {number}?", "output": f"Worth {reward}", "reward": reward, **ungraded}
+        for number, reward in enumerate(rewards)
+    ]
+
+
 def rollout(ids, **changes):
     per_token = {"advantages": [0.5] * len(ids), "values": [0.25] * len(ids), "kl": [0.125] * len(ids)}
     record = {"instruction": "Why?", "output": "So.", "label": "7", "reward": 1.0, "finished": True}
@@ -83,10 +92,11 @@ def write_run(folder, metrics=(), evaluations=None, rollouts=None, **settings):
     write_lines(folder / "metrics.jsonl", metrics)
     summaries = []
     for number, results in (evaluations or {}).items():
-        accuracy = sum(record["correct"] for record in results) / len(results)
-        (folder / (name := f"results-round-{number}-{accuracy}.json")).write_text(json.dumps(results))
-        interval = {"accuracy_low": accuracy / 2, "accuracy_high": (1 + accuracy) / 2}
-        summaries.append({"epoch": 1, "round": number, "accuracy": accuracy, **interval, "results_file": name})
+        key, field = ("reward_mean", "reward") if "reward" in results[0] else ("accuracy", "correct")
+        mean = sum(record[field] or 0 for record in results) / len(results)
+        (folder / (name := f"results-round-{number}-{mean}.json")).write_text(json.dumps(results))
+        interval = {f"{key}_low": mean / 2, f"{key}_high": (1 + mean) / 2}
+        summaries.append({"epoch": 1, "round": number, key: mean, **interval, "results_file": name})
     write_lines(folder / "evaluations.jsonl", summaries)
     for number, records in (rollouts or {}).items():
         write_lines(folder / "rollouts" / f"round-{number:05}.jsonl", records)

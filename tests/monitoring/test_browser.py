@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from rota.monitoring.html import render_report
+from rota.monitoring.html import render_comparison, render_report
 from tests.monitoring.folders import HOSTILE, byte_tokenizer, episode, lines, result, rollout, write_run
 
 pytestmark = pytest.mark.browser
@@ -128,3 +128,34 @@ def test_it_fits_a_phone_in_light_and_dark(page):
         page.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [feature]})
         assert (max(backgrounds(page, "body")[0]) < 128) == is_dark
     page.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_each_run_keeps_its_colour_in_a_comparison_and_its_text_stays_text(browser, tmp_path):
+    name = '<img src=x onerror="document.title = 1">'
+    before, after = ([result(HOSTILE, predict, output=HOSTILE)] for predict in ("8", "7"))
+    runs = [
+        write_run(tmp_path / "first", lines(kl=[None, None]), {2: before}, system_prompt=HOSTILE),
+        write_run(tmp_path / name, lines(kl=[0, 1]), {2: after}, system_prompt="x" * 150),
+        write_run(tmp_path / "third", lines(kl=[0, 2]), {2: before}, system_prompt=None),
+    ]
+    (page := tmp_path / "comparison.html").write_text(render_comparison(runs), encoding="utf-8")
+    browser.get_log("browser")
+    browser.get(page.as_uri())
+    assert browser.title == "3 runs compared · Rota"
+    assert each(browser, "script, img, #injected", "e.outerHTML") == browser.get_log("browser") == []
+    assert each(browser, "#runs .key", "e.textContent") == ["first", name, "third"]
+    assert each(browser, "#differences td", "e.textContent") == ["system_prompt", HOSTILE, "x" * 150, "\u2013"]
+    assert each(browser, "#run-1-gained .text", "e.textContent") == [HOSTILE] * 3
+
+    colours = each(browser, "#runs .key", "getComputedStyle(e).color")
+    assert len(set(colours)) == 3
+    assert each(browser, "svg[aria-label^='Reward by round'] polyline", "getComputedStyle(e).stroke") == colours
+    kl_lines = "svg[aria-label^='KL by round'] polyline"
+    assert each(browser, kl_lines, "getComputedStyle(e).stroke") == colours[1:]  # the first run has no KL
+    to_one, to_two = each(browser, kl_lines, "e.getBBox().height")
+    assert to_two == pytest.approx(2 * to_one, abs=0.2)
+
+    size = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    assert each(browser, "html", "e.scrollWidth - e.clientWidth") == [0]
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})

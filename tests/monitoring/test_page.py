@@ -6,9 +6,9 @@ import pytest
 
 from rota.data.tokenizer_loading import load_tokenizer
 from rota.data.tokenizers import HuggingFaceTokenizer
+from rota.monitoring.comparison import compare
 from rota.monitoring.html import render_report
 from rota.monitoring.html.charts import Reading, line_chart
-from rota.monitoring.html.comparison import compare
 from rota.monitoring.html.tokens import colour, fit_scales, split
 from tests.monitoring.folders import byte_tokenizer, line, lines, result, rollout, text_of, write_run
 from tests.support.checkpoints import hf_tokenizer, save_sentencepiece, write_lines

@@ -4,17 +4,21 @@ import io
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
+
+from pydantic import BaseModel
 
 import rota
 from rota.cli import help as help_text
 from rota.cli.arguments import collect_flags
+from rota.config.chat import ChatConfig, ChatFlags
 from rota.config.colossal import DetachedFlags, detached_job
-from rota.config.demo import DEMO_DEFAULTS, GAME_DEFAULTS, demo_config, game_config
+from rota.config.demo import DEMO_DEFAULTS, GAME_CRITIC_DEFAULTS, GAME_DEFAULTS, demo_config, game_config
 from rota.config.detached import DetachedConfig
 from rota.config.doctor import DoctorConfig
-from rota.config.evaluate import EvaluateConfig
+from rota.config.evaluate import EvaluateConfig, evaluate_config
 from rota.config.export import ExportConfig
 from rota.config.groups.run import RunFlags
 from rota.config.report import ReportConfig
@@ -92,10 +96,17 @@ def _check(words: Sequence[str]) -> None:
 
 
 def _evaluate(words: Sequence[str]) -> None:
-    config = resolve(EvaluateConfig, collect_flags(words, EvaluateConfig, by_position=False))
+    config = evaluate_config(collect_flags(words, EvaluateConfig, by_position=False))
     from rota.commands.evaluate import evaluate
 
     evaluate(config)
+
+
+def _chat(words: Sequence[str]) -> None:
+    config = resolve(ChatConfig, collect_flags(words, ChatFlags, by_position=False))
+    from rota.commands.chat import chat
+
+    chat(config)
 
 
 def _export(words: Sequence[str]) -> None:
@@ -119,18 +130,20 @@ def _doctor(words: Sequence[str]) -> None:
     doctor(config)
 
 
-_COMMANDS = {
-    "train": (_train, lambda: help_text.flag_help(help_text.TRAIN_USAGE)),
-    "demo": (_demo, lambda: help_text.flag_help(help_text.DEMO_USAGE, defaults=DEMO_DEFAULTS)),
-    "detached": (_detached, lambda: help_text.flag_help(help_text.DETACHED_USAGE, DetachedFlags)),
-    "sft": (_sft, lambda: help_text.flag_help(help_text.SFT_USAGE, SftConfig)),
-    "reward": (_reward, lambda: help_text.flag_help(help_text.REWARD_USAGE, RewardModelConfig)),
-    "dpo": (_dpo, lambda: help_text.flag_help(help_text.DPO_USAGE, DpoConfig)),
-    "check": (_check, lambda: help_text.flag_help(help_text.CHECK_USAGE)),
-    "evaluate": (_evaluate, lambda: help_text.flag_help(help_text.EVALUATE_USAGE, EvaluateConfig)),
-    "export": (_export, lambda: help_text.flag_help(help_text.EXPORT_USAGE, ExportConfig)),
-    "report": (_report, lambda: help_text.flag_help(help_text.REPORT_USAGE, ReportConfig)),
-    "doctor": (_doctor, lambda: help_text.flag_help(help_text.DOCTOR_USAGE, DoctorConfig)),
+# For each command: the function that runs it, the opening of its help, and its flags.
+_COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str, type[BaseModel]]] = {
+    "train": (_train, help_text.TRAIN_USAGE, TrainConfig),
+    "demo": (_demo, help_text.DEMO_USAGE, TrainConfig),
+    "detached": (_detached, help_text.DETACHED_USAGE, DetachedFlags),
+    "sft": (_sft, help_text.SFT_USAGE, SftConfig),
+    "reward": (_reward, help_text.REWARD_USAGE, RewardModelConfig),
+    "dpo": (_dpo, help_text.DPO_USAGE, DpoConfig),
+    "check": (_check, help_text.CHECK_USAGE, TrainConfig),
+    "evaluate": (_evaluate, help_text.EVALUATE_USAGE, EvaluateConfig),
+    "chat": (_chat, help_text.CHAT_USAGE, ChatFlags),
+    "export": (_export, help_text.EXPORT_USAGE, ExportConfig),
+    "report": (_report, help_text.REPORT_USAGE, ReportConfig),
+    "doctor": (_doctor, help_text.DOCTOR_USAGE, DoctorConfig),
 }
 
 
@@ -167,9 +180,12 @@ def _dispatch(name: str = "--help", *words: str) -> None:
         hint = did_you_mean(name, _COMMANDS) or f" The commands are {', '.join(_COMMANDS)}."
         raise RotaError(f"There is no command '{name}'.{hint}")
     else:
-        run, describe = _COMMANDS[name]
+        run, usage, kind = _COMMANDS[name]
         if "--help" in words or "-h" in words:
-            is_game = name == "demo" and "--game" in words
-            print(help_text.flag_help(help_text.DEMO_USAGE, defaults=GAME_DEFAULTS) if is_game else describe())
+            print(help_text.flag_help(usage, kind, _demo_defaults(words) if run is _demo else {}))
         else:
             run(words)
+
+
+def _demo_defaults(words: Sequence[str]) -> Mapping[str, Any]:
+    return {**GAME_DEFAULTS, **GAME_CRITIC_DEFAULTS} if "--game" in words else DEMO_DEFAULTS

@@ -1,109 +1,128 @@
-"""`rota evaluate`: grading any checkpoint's greedy answers, as a run does with its held-out records."""
+"""`rota evaluate`: grading or scoring a model's answers, and comparing two models on the same prompts."""
 
-import json
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
+from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from rota.checkpointing.evaluation_files import EvaluationFiles
 from rota.config.evaluate import EvaluateConfig
 from rota.config.groups.hardware import session_config
-from rota.data.prompts import choose_format, encode_prompts
-from rota.data.unused_fields import report_unused_fields
-from rota.engine.budgets import PlannedModel, Workload
-from rota.engine.loading import Pins, find_tokenizer, open_policy, sampling_stop_ids
+from rota.engine.budgets import Workload
 from rota.engine.session import Session
-from rota.engine.size_checks import check_cache
-from rota.environments.rules import load_episode_functions, longest_sequence, make_rules, with_held_out_seeds
-from rota.environments.tools import tool_schemas
+from rota.engine.size_checks import check_cache, check_round
 from rota.errors import explaining_paths
 from rota.log import logger
+from rota.model.layout import body_size
 from rota.monitoring import console
+from rota.monitoring.differences import describe_differences, paired_differences
 from rota.parallel.device import choose_device, choose_dtype
 from rota.parallel.mesh import open_mesh, world_size
-from rota.rollout.evaluation import Evaluation, answer_greedily, count_wins, grade_answers
-from rota.run_dir import atomic
+from rota.rewards.reward import ScoringStep
+from rota.rollout.evaluation import Evaluation, answer, count_wins, grade_answers, score_answers
+from rota.rollout.pass_rates import DIFFICULTIES, reported_ks, with_pass_rates
+from rota.rollout.scoring import Scorer
 from rota.run_dir.paths import check_can_be_made
-from rota.trainer import data_checks, label_checks
+from rota.trainer import data_checks
+from rota.trainer.evaluation_plan import EvaluationPlan, plan_evaluation
 from rota.trainer.parallel_layout import choose_layout
+from rota.trainer.policies import open_policies, sampling_of
+from rota.trainer.reward_sources import build_rewards
 from rota.trainer.summary import describe_model, describe_prompts
-from rota.weights.checkpoint import Checkpoint
+
+_MEANINGS = {
+    "too_easy": "are too easy, since every response passed",
+    "too_hard": "are too hard, since no response passed",
+    "mixed": "had responses that passed and responses that failed",
+}
 
 
-def evaluate(config: EvaluateConfig) -> None:
-    """Answer every record of --label_file, log the accuracy, and write the answers into --log_dir."""
-    log_dir = Path(config.log_dir)
+def evaluate(config: EvaluateConfig) -> Evaluation:
+    """Let each model answer every record, log the scores and write the files. Return the evaluation of --ckpt_dir."""
     device = choose_device(config.device)
-    pins = Pins(model_impl=config.model_impl)
     with explaining_paths():
-        check_can_be_made("log_dir", log_dir)
+        check_can_be_made("log_dir", Path(config.log_dir))
         data_checks.warn_of_escapes(config.stop)
-        checkpoint = open_policy("ckpt_dir", config.ckpt_dir, config.config_file, pins)
-        spec = checkpoint.base.spec
-        config, pins = _as_trained(config, pins, checkpoint)
-        records = data_checks.read(config, "label_file", pins)
-        bad_labels = label_checks.find_bad_labels(config, "label_file", records)
-        report_unused_fields(records, "label_file", passes_all=bool(config.env))
-        functions = load_episode_functions(config)
-        tokenizer = find_tokenizer(config.tokenizer_path, checkpoint, config.ckpt_dir, pins)
-        prompt_format = choose_format(config, tokenizer).with_tools(tool_schemas(functions["tools"]))
-        stops = sampling_stop_ids(prompt_format, checkpoint)
-        max_seq_len = config.settled_max_seq_len(spec.context, has_episodes=config.has_episodes)
-        model_type = checkpoint.base.model_type
-        rules = make_rules(config, functions, prompt_format, model_type, stops, config.max_new_tokens, max_seq_len)
-        prompts = encode_prompts(records, prompt_format, max_seq_len, config.max_new_tokens, config.stop)
-    prompts = with_held_out_seeds(label_checks.without_labels(prompts, bad_labels))
-    data_checks.warn_of_misread_prompts(prompts, prompt_format)
-    data_checks.check_prompts(prompts, spec.vocab_size, max_seq_len, data_checks.UNANSWERED)
+        plans = [plan_evaluation(policy) for policy in open_policies(config)]
+    workload, tensor_size = _workload(plans, device)
+    with open_mesh(device, tensor_size) as mesh, Session.for_workload(workload, mesh) as session:
+        outcomes = []
+        for plan in plans:
+            evaluation = _evaluate(plan, session)
+            outcomes.append((evaluation, mesh.on_lead(partial(_report, plan, evaluation))))
+        if config.compare:
+            mesh.on_lead(lambda: _report_comparison(plans, outcomes))
+    return outcomes[0][0]
+
+
+def _workload(plans: Sequence[EvaluationPlan], device: torch.device) -> tuple[Workload, int]:
+    """Return the workload of all the models, and the tensor-parallel size."""
+    config = plans[0].policy.config
+    check_round(len(plans[0].prompts) * config.samples_per_prompt, 1)
+    # The KV cache is sized for the first model of a workload, so that must be the larger of two policies.
+    by_size = sorted(plans, key=lambda plan: -body_size(plan.policy.checkpoint.base.spec))
+    models = [model for plan in by_size for model in plan.planned_models]
+    longest = max(plan.longest_sequence for plan in plans)
+    workload = Workload(session_config(config), models, choose_dtype(config.dtype, device), longest)
+    kv_heads = {name: spec.splittable_heads for plan in plans for name, spec in plan.specs.items()}
+    layout = choose_layout(workload, device, world_size(), kv_heads)
+    check_cache(longest, models[0].checkpoint.base.spec, workload.dtype, device, layout.tensor_size)
+    return replace(workload, config=workload.config.with_buffer_size(layout.max_buffer_size)), layout.tensor_size
+
+
+def _evaluate(plan: EvaluationPlan, session: Session) -> Evaluation:
+    policy = plan.policy
+    config = policy.config
+    prompts = plan.prompts
     answerable = [prompt for prompt in prompts if prompt.max_new_tokens > 0]
-    longest = longest_sequence(answerable, rules)
-    data_checks.check_contexts(longest, {"model": spec})
-    logger.info("\n".join([f"model   {describe_model(checkpoint)}", *describe_prompts(answerable, tokenizer, stops)]))
-
-    workload = Workload(session_config(config), [PlannedModel(checkpoint)], choose_dtype(config.dtype, device), longest)
-    layout = choose_layout(workload, device, world_size(), {"model": spec.splittable_heads})
-    workload = replace(workload, config=workload.config.with_buffer_size(layout.max_buffer_size))
-    check_cache(longest, spec, workload.dtype, device, layout.tensor_size)
-    with open_mesh(device, layout.tensor_size) as mesh, Session.for_workload(workload, mesh) as session:
-        policy = session.add_frozen("model", checkpoint.base, checkpoint.adapter.as_policy(), prompt_format, stops)
-        responses = answer_greedily(policy, prompts, rules)
-        if config.task:
-            evaluation = grade_answers(config.task, prompts, responses, session.context)
-        else:
-            evaluation = count_wins(prompts, responses)
-        console.log_evaluation("Evaluated", evaluation.summary)
-        logger.info(f"The answers are in {mesh.on_lead(lambda: _write(evaluation, log_dir))}")
+    shown_prompts = describe_prompts(answerable, policy.prompt_format.tokenizer, policy.stop_ids)
+    logger.info("\n".join([f"model   {describe_model(policy.checkpoint)}", *shown_prompts]))
+    rewards = build_rewards(plan.rewards, session)
+    responses = answer(policy.add_to(session), prompts, plan.rules, config.samples_per_prompt, sampling_of(config))
+    parts = []
+    if any(reward.kind != "grader" for reward in rewards):
+        parts.append(score_answers(Scorer(config, rewards), prompts, responses, ScoringStep(0, is_evaluation=True)))
+    if config.task:
+        parts.append(grade_answers(config.task, prompts, responses, session.context))
+    if config.env:
+        parts.append(count_wins(prompts, responses))
+    return with_pass_rates(reduce(Evaluation.joined_with, parts), config.pass_reward)
 
 
-def _as_trained(config: EvaluateConfig, pins: Pins, checkpoint: Checkpoint) -> tuple[EvaluateConfig, Pins]:
-    """Fill in the date and the settings that one of Rota's checkpoints was trained with, unless flags give them."""
-    manifest = checkpoint.manifest
-    if manifest is None:
-        return config, pins
-    given = set(config.model_fields_set)
-    lengths = {"max_seq_len", "max_new_tokens"}
-    if given & lengths:  # or the run's max_seq_len would cap a new max_new_tokens
-        given |= lengths
-    if config.chat_template.lower() == "none":
-        given |= {"system_prompt", "chat_template_kwargs"}
-    trained = {flag: value for flag, value in manifest.prompting.items() if flag not in given}
-    return config.model_copy(update=trained), replace(pins, today=manifest.today or pins.today)
+def _report(plan: EvaluationPlan, evaluation: Evaluation) -> EvaluationFiles:
+    """Write one model's files, and log its scores."""
+    config = plan.policy.config
+    summary = evaluation.summary
+    settings = config.recorded() | {"ckpt_dir": plan.policy.name, "temperature": config.settled_temperature}
+    del settings["compare"]
+    files = EvaluationFiles.write(Path(config.log_dir), plan.policy.name, evaluation, settings)
+    console.log_evaluation(f"Evaluated {plan.policy.name}", summary)
+    if config.samples_per_prompt > 1 or "accuracy" not in summary:
+        _log_pass_rates(summary)
+    records = [prompt.record for prompt in plan.prompts]
+    if config.samples_per_prompt > 1 and any(record.fields for record in records):  # which seeds:N does not have
+        files.write_prompts(records, evaluation)
+        for kind in DIFFICULTIES:
+            logger.info(f"{summary[kind]} prompt(s) {_MEANINGS[kind]}: {files.prompts(kind)}")
+    logger.info(f"The answers are in {files.results}")
+    return files
 
 
-def _write(evaluation: Evaluation, log_dir: Path) -> Path:
-    """Write the results under a name that another model with the same accuracy has not taken, and return it."""
-    accuracy = round(evaluation.summary["accuracy"], 4)
-    for number in count(1):
-        name = f"{accuracy}.json" if number == 1 else f"{accuracy}-{number}.json"
-        results = log_dir / f"results-{name}"
-        if not results.exists() or _holds(results, evaluation):
-            break
-    atomic.write_json(results, evaluation.results)
-    atomic.write_json(log_dir / f"summary-{name}", evaluation.summary)
-    return results
+def _log_pass_rates(summary: dict[str, Any]) -> None:
+    if "pass_reward" in summary:
+        logger.info(f"A response passes if its reward is at least {summary['pass_reward']:g}. --pass_reward sets that.")
+    for k in reported_ks(summary["samples_per_prompt"]):
+        rate, low, high = (summary[f"pass_at_{k}{ending}"] for ending in ("", "_low", "_high"))
+        logger.info(f"  pass@{k}: {rate:.1%} (95% interval {low:.1%} to {high:.1%})")
 
 
-def _holds(file: Path, evaluation: Evaluation) -> bool:
-    try:
-        return json.loads(file.read_bytes()) == evaluation.results
-    except (OSError, ValueError):
-        return False
+def _report_comparison(plans: Sequence[EvaluationPlan], outcomes: Sequence[tuple[Evaluation, EvaluationFiles]]) -> None:
+    name, baseline_name = (plan.policy.name for plan in plans)
+    (evaluation, files), (baseline, baseline_files) = outcomes
+    differences = paired_differences(evaluation, baseline)
+    path = files.write_comparison(baseline_files, {"model": name, "baseline": baseline_name, **differences})
+    heading = f"\n{name} against {baseline_name}, on the same prompts:"
+    logger.info("\n".join([heading, *describe_differences(differences), f"The comparison is in {path}"]))

@@ -34,24 +34,31 @@ class _OwnFlags(Flags):
     """The flags that only ColossalChat has."""
 
     pretrain: PathText | None = Section.COLOSSAL.flag(
-        None, "In place of --actor_ckpt_dir: take ColossalChat's flags and defaults."
+        None,
+        "The model to train. Giving it in place of --actor_ckpt_dir switches to ColossalChat's flags and defaults.",
     )
     critic_pretrain: PathText | None = Section.COLOSSAL.flag(
-        None, "The critic, and the reward model if no other reward is given."
+        None, "The model that the critic starts from. It is also the reward model, if no other reward is given."
     )
     model: Family | None = Section.COLOSSAL.flag(
-        None, "gpt2, bloom, opt or llama. It is only checked against --pretrain."
+        None, "The actor's family: gpt2, bloom, opt or llama. It is only checked against --pretrain."
     )
-    critic_model: Family | None = Section.COLOSSAL.flag(None, "Likewise for the critic.")
+    critic_model: Family | None = Section.COLOSSAL.flag(
+        None, "The critic's family. It is only checked against --critic_pretrain."
+    )
     prompt_path: PathText | None = Section.COLOSSAL.flag(
-        None, "The prompts. Default: a throughput benchmark on random weights."
+        None, "The file of prompts. Default: Rota runs a throughput benchmark on random weights."
     )
     experience_steps: Count = Section.COLOSSAL.flag(
-        4, "Batches for each maker, of --experience_batch_size, which is then 8 by default."
+        4,
+        "The number of batches that each maker samples. A batch has --experience_batch_size prompts, which is then "
+        "8 by default.",
     )
-    train_batch_size: Count = Section.COLOSSAL.flag(8, "Sequences per optimizer step, for each trainer.")
-    update_steps: Count = Section.COLOSSAL.flag(2, "Fresh batches in an episode.")
-    train_epochs: Count = Section.COLOSSAL.flag(1, "Passes over an episode's batches.")
+    train_batch_size: Count = Section.COLOSSAL.flag(8, "The number of responses in one optimizer step of one trainer.")
+    update_steps: Count = Section.COLOSSAL.flag(
+        2, "The number of new batches in a round, which ColossalChat calls an episode."
+    )
+    train_epochs: Count = Section.COLOSSAL.flag(1, "The number of training passes over the batches of a round.")
 
 
 class _Layout(_OwnFlags):

@@ -67,13 +67,13 @@ GAME_DEFAULTS: Mapping[str, Any] = {
     "gamma": 0.5,
     "save_every": "1m",
 }
+GAME_CRITIC_DEFAULTS: Mapping[str, Any] = {"critic": "shared", "critic_lr": 3e-4}
 
 
 def game_config(flags: Mapping[str, Any], kind: type[TrainConfig] = TrainConfig) -> TrainConfig:
     """Add the defaults of `rota demo --game` to the flags. PPO gets a shared critic, unless they ask for another."""
     has_critic = str(merge(kind, flags).get("algorithm", "ppo")).lower() == "ppo"
-    critic_defaults = {"critic": "shared", "critic_lr": 3e-4} if has_critic else {}
-    return resolve(kind, flags, {**GAME_DEFAULTS, **critic_defaults})
+    return resolve(kind, flags, {**GAME_DEFAULTS, **(GAME_CRITIC_DEFAULTS if has_critic else {})})
 
 
 def demo_config(flags: Mapping[str, Any], kind: type[TrainConfig] = TrainConfig) -> TrainConfig:

@@ -26,42 +26,56 @@ def _variable_names(value: Any) -> tuple[str, ...]:
 class DetachedConfig(TrainConfig):
     """Every flag of `rota detached`, apart from ColossalChat's."""
 
-    num_makers: Count = Section.WORKERS.flag(1, "Workers that sample and score. Each holds all the models.", "free")
-    num_trainers: Count = Section.WORKERS.flag(1, "Workers that train, as data-parallel replicas.", "free")
+    num_makers: Count = Section.WORKERS.flag(
+        1,
+        "The number of makers, which are the workers that sample and score responses. Each holds all the models.",
+        "free",
+    )
+    num_trainers: Count = Section.WORKERS.flag(
+        1,
+        "The number of trainers, which are the workers that update the weights. They are data-parallel replicas.",
+        "free",
+    )
     trainer_strategy: Annotated[Strategy, BeforeValidator(_strategy)] = Section.WORKERS.flag(
         "naive",
-        "naive, ddp, zero2 (a sharded optimizer), fsdp (sharded weights too), or zero2_cpu or fsdp_cpu, which keep "
-        "their shards on the host. ColossalChat's names work too.",
+        "How the trainers share their work. With naive or ddp, each holds everything. zero2 shards the optimizer, "
+        "and fsdp also shards the weights. zero2_cpu and fsdp_cpu keep the shards in the host's memory. "
+        "ColossalChat's names for these work too.",
         "free",
     )
     maker_strategy: Annotated[Literal["naive"], BeforeValidator(_strategy)] = Section.WORKERS.flag(
-        "naive", "The only choice is naive.", "free"
+        "naive", "How the makers run their models. The only choice is naive, in which each holds whole models.", "free"
     )
     max_staleness: Natural = Section.WORKERS.flag(
-        1, "How many rounds old a sample's weights may be. With 0, the workers take turns.", "free"
+        1,
+        "Responses may be sampled with weights that are up to this many rounds old. With 0, the makers and the "
+        "trainers take turns.",
+        "free",
     )
     experience_batch_size: Count | None = Section.WORKERS.flag(
-        None, "Prompts that a maker takes at a time. Default: an equal share of the round.", "free"
+        None, "The number of prompts that a maker takes at a time. Default: an equal share of the round.", "free"
     )
     max_buffered_batches: Count = Section.WORKERS.flag(
-        16, "Makers wait while this many batches are untrained, unless the next round needs more.", "free"
+        16, "The makers pause while this many batches wait to be trained on, unless the next round needs more.", "free"
     )
     ray_address: str | None = Section.WORKERS.flag(
-        None, "The cluster to join: auto, or HOST:PORT. Default: start a local instance.", "free"
+        None, "The Ray cluster to join, as auto or HOST:PORT. Default: Rota starts a local instance of Ray.", "free"
     )
     cpus_per_worker: Positive | None = Section.WORKERS.flag(
-        None, "Cores that a worker reserves and uses. Default: an equal share.", "free"
+        None, "The number of CPU cores that each worker reserves and uses. Default: an equal share.", "free"
     )
     gpus_per_worker: Annotated[Number, Field(gt=0, le=1)] = Section.WORKERS.flag(
-        1.0, "Under 1, workers share a GPU.", "free"
+        1.0, "The share of a GPU that each worker reserves. With less than 1, several workers share one GPU.", "free"
     )
     worker_env: Annotated[tuple[str, ...], PlainValidator(_variable_names)] | None = Section.WORKERS.flag(
-        None, "Environment variables to pass on, such as a reward function's key. Default: none of yours.", "free"
+        None, "The environment variables to pass on to the workers, such as an API key. Default: none of yours.", "free"
     )
     worker_timeout: Seconds = Section.WORKERS.flag(
-        7200.0, "A worker that spends this long on one batch or round counts as dead.", "free"
+        7200.0, "A worker that spends this long on one batch or one round is treated as dead.", "free"
     )
-    debug: bool = Section.WORKERS.flag(False, "Log each hand-over of samples and weights.", "free")
+    debug: bool = Section.WORKERS.flag(
+        False, "Log each transfer of samples and of weights between the workers.", "free"
+    )
 
     @model_validator(mode="after")
     def _check_workers(self) -> Self:

@@ -9,7 +9,8 @@ class DoctorConfig(Flags):
     """Every flag of `rota doctor`."""
 
     ckpt_dir: PathText | None = Section.MODELS.flag(
-        None, "Check the fast paths at this model's shape. Default: the shape of the benchmark's model."
+        None,
+        "Check the fast kernels with the sizes of this model. Default: the sizes of the model that the benchmark uses.",
     )
     device: Device = Section.HARDWARE.flag("auto", str(DeviceFlags.model_fields["device"].description))
     dtype: Dtype = Section.HARDWARE.flag("auto", str(DeviceFlags.model_fields["dtype"].description))

@@ -14,18 +14,23 @@ OnResume = Literal["fixed", "changeable", "free"]
 class Section(Enum):
     """The sections of --help, in their order."""
 
-    COLOSSAL = "ColossalChat's flags"
-    MODELS = "Models"
+    MODELS = "The model"
     DATA = "Data and prompts"
     OUTPUT = "Output"
-    SAMPLING = "Sampling"
-    EPISODES = "Environments and tools"
     REWARDS = "Rewards"
+    REWARD_MODEL = "Rewards from a reward model"
+    JUDGE = "Rewards from a judge"
+    EPISODES = "Environments and tools"
+    SAMPLING = "Sampling"
     ALGORITHM = "The algorithm"
-    OPTIMIZER = "Optimizer steps"
+    KL = "The KL penalty"
+    CRITIC = "PPO's critic"
+    LORA = "LoRA"
+    OPTIMIZER = "The optimizer"
     RUN = "Running, stopping and resuming"
-    HARDWARE = "Hardware and repeatability"
+    HARDWARE = "Hardware, memory and speed"
     WORKERS = "Workers"
+    COLOSSAL = "For those who move from ColossalChat"
 
     def flag(
         self,
@@ -85,6 +90,11 @@ class Flags(BaseModel):
 
 def section_of(field: FieldInfo) -> Section:
     return Section[_rules(field)["section"]]
+
+
+def is_free_on_resume(field: FieldInfo) -> bool:
+    """Return whether a flag may change when a run resumes, because it does not decide what is learned."""
+    return _rules(field)["on_resume"] == "free"
 
 
 def is_repeatable(field: FieldInfo) -> bool:

@@ -15,6 +15,7 @@ from rota.config.detached import DetachedConfig
 from rota.config.text import plain_name, read_text, without_repeats
 from rota.config.train import TrainConfig
 from rota.config.trl_names import advice_for
+from rota.config.values import listed_paths
 from rota.errors import RotaError, did_you_mean
 
 Config = TypeVar("Config", bound=BaseModel)
@@ -59,17 +60,23 @@ def merge(kind: type[BaseModel], flags: Mapping[str, Any], defaults: Mapping[str
     refuse_unknown_flags(flags, kind)
     flags = dict(flags)
     merged = dict(defaults or {})
-    for file in _config_files(flags.pop("config", None)):
-        merged |= _read_config_file(file, kind)
+    for settings in read_config_files(flags.pop("config", None), kind):
+        merged |= {name: value for name, value in settings.items() if name in kind.model_fields}
     return {name: value for name, value in (merged | flags).items() if value is not None}
 
 
+def read_config_files(value: Any, kind: type[BaseModel]) -> list[dict[str, Any]]:
+    """Return the settings of each file that --config names.
+
+    One file may serve several commands, so it may also hold settings of `rota train` that `kind` does not have.
+    """
+    return [_read_config_file(file, kind) for file in _config_files(value)]
+
+
 def _config_files(value: Any) -> list[Path]:
-    """Return the files that --config names. Commas separate them, unless one file has the whole name."""
     if not value or isinstance(value, list | tuple):
         return [Path(name).expanduser() for name in value or ()]
-    whole = Path(value).expanduser()
-    return [whole] if whole.exists() else _config_files(str(value).split(","))
+    return listed_paths(value)
 
 
 def refuse_unknown_flags(names: Iterable[str], kind: type[BaseModel]) -> None:
@@ -92,7 +99,6 @@ def _trl_hint(name: str, kind: type[BaseModel]) -> str | None:
 
 
 def _read_config_file(path: Path, kind: type[BaseModel]) -> dict[str, Any]:
-    """Return a file's settings for one command. One file may serve several, so those of `train` are never an error."""
     text = read_text(path)
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
@@ -111,8 +117,8 @@ def _read_config_file(path: Path, kind: type[BaseModel]) -> dict[str, Any]:
     if lines:
         raise RotaError("\n".join(lines))
     if path.name == "config.json" and (path.parent / "state" / "run.json").is_file():
-        settings = _relocated(settings, path.parent)
-    return {name: value for name, value in settings.items() if name in kind.model_fields}
+        return _relocated(settings, path.parent)
+    return settings
 
 
 def _relocated(settings: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -27,26 +27,35 @@ class SupervisedConfig(TrainingFlags, DeviceFlags, PromptFlags, RunFlags, Traina
 
     train_file: RecordSource = Section.DATA.flag(
         ...,
-        "The records to train on: a file, a folder, a glob, or hf://datasets/OWNER/NAME[:CONFIG]@SPLIT.",
+        "The records to train on. Give a file, a folder, a glob, or hf://datasets/OWNER/NAME[:CONFIG]@SPLIT.",
         by_content=True,
     )
     max_seq_len: Annotated[Integer, Field(ge=2)] = Section.DATA.flag(
-        2048, "Records with more tokens than this are named in a warning, and left out."
+        2048, "A record with more tokens than this is left out, and is listed in a warning."
     )
     save_dir: ModelFolder = Section.OUTPUT.flag(
-        ..., "The folder for epoch-<k>, the logs and saved state. A run that is there resumes.", "free"
+        ...,
+        "The run's folder, which gets the epoch-<k> checkpoints and the logs. If it already holds this run, the run "
+        "resumes.",
+        "free",
     )
     # These two fix each round's place in the data, so they cannot change.
-    max_batch_size: Count = Section.OPTIMIZER.flag(16, "Records per optimizer step, over all ranks.")
-    save_every: Count = Section.RUN.flag(20, "Steps in a round. Each round is saved and logged.")
+    max_batch_size: Count = Section.OPTIMIZER.flag(
+        16, "The number of records in one optimizer step, over all processes."
+    )
+    save_every: Count = Section.RUN.flag(
+        20, "The number of optimizer steps in a round. The run is saved and logged after each round."
+    )
     lr: LearningRate | None = Section.OPTIMIZER.flag(
-        None, "The learning rate. Default: 2e-4, or 1e-5 when all weights train.", "changeable"
+        None, "The learning rate. Default: 2e-4 with LoRA, and 1e-5 if all weights are trained.", "changeable"
     )
     lr_schedule: Annotated[Schedule, Lowercase] = Section.OPTIMIZER.flag(
-        "constant", "constant, or linear or cosine, which lower the learning rate toward 0.", "changeable"
+        "constant",
+        "With constant, the learning rate stays as it is. With linear or cosine, it falls toward 0 over the run.",
+        "changeable",
     )
     lr_warmup_steps: Natural = Section.OPTIMIZER.flag(
-        0, "Steps over which the learning rate first rises.", "changeable"
+        0, "The number of steps at the start over which the learning rate rises to its full value.", "changeable"
     )
 
     @property
@@ -61,7 +70,8 @@ class SftConfig(SupervisedConfig):
 
     response_key: str | None = Section.DATA.flag(
         None,
-        "The field that holds the response. Default: output, completion, response, solution, answer or chosen.",
+        "The field of a record that holds the response to learn. Default: output, completion, response, solution, "
+        "answer or chosen.",
         by_content=True,
     )
 
@@ -69,8 +79,10 @@ class SftConfig(SupervisedConfig):
 class RewardModelConfig(SupervisedConfig):
     """Every flag of `rota reward`."""
 
-    reward_pooling: Annotated[Literal["last", "mean"], Lowercase] | None = Section.REWARDS.flag(
-        None, "A response's score is its last token's, or the mean. Default: mean for Meta shards, else last."
+    reward_pooling: Annotated[Literal["last", "mean"], Lowercase] | None = Section.REWARD_MODEL.flag(
+        None,
+        "With last, a response's score is that of its last token. With mean, it is the mean over its tokens. "
+        "Default: last, but mean for a model in Meta's format.",
     )
 
 
@@ -78,10 +90,10 @@ class DpoConfig(SupervisedConfig):
     """Every flag of `rota dpo`."""
 
     beta: PositiveFactor = Section.ALGORITHM.flag(
-        0.1, "The scale of the implicit reward. A higher one holds the model nearer to its start.", "changeable"
+        0.1, "DPO's beta. A higher value keeps the model closer to the one that it started from.", "changeable"
     )
     lr: LearningRate | None = Section.OPTIMIZER.flag(
-        None, "The learning rate. Default: 1e-5, or 1e-6 when all weights train.", "changeable"
+        None, "The learning rate. Default: 1e-5 with LoRA, and 1e-6 if all weights are trained.", "changeable"
     )
 
     @property

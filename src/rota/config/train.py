@@ -1,6 +1,6 @@
 """The config of `rota train`."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -15,6 +15,7 @@ from rota.config.groups.run import RunFlags
 from rota.config.groups.sampling import SamplingFlags
 from rota.config.values import (
     Count,
+    Lowercase,
     ModelFolder,
     PathText,
     RoundsOrTime,
@@ -47,22 +48,34 @@ class TrainConfig(
     """Every flag of `rota train`. None stands for a default that depends on the models, which the plan settles."""
 
     log_dir: ModelFolder = Section.OUTPUT.flag(
-        ..., "The folder for metrics, rollouts, results and saved state. A run that is there resumes.", "free"
+        ...,
+        "The run's folder, which gets the checkpoints, the metrics and the report. If it already holds this run, "
+        "the run resumes.",
+        "free",
     )
     actor_save_dir: PathText | None = Section.OUTPUT.flag(
-        None, "Where the actor is saved. Default: <log_dir>/actor.", "free"
+        None, "The folder for the actor's checkpoints. Default: <log_dir>/actor.", "free"
     )
     critic_save_dir: PathText | None = Section.OUTPUT.flag(
-        None, "Where a separate critic is saved. Default: <log_dir>/critic.", "free"
+        None, "The folder for a separate critic's checkpoints. Default: <log_dir>/critic.", "free"
+    )
+    reward_scaling: Annotated[Literal["standard", "none"], Lowercase] = Section.REWARD_MODEL.flag(
+        "standard",
+        "With standard, the reward model's scores are normalised by their mean and standard deviation in the first "
+        "round, and a critic's trained head is rescaled to match. With none, they are used as they are.",
     )
     save_every: RoundsOrTime = Section.RUN.flag(
         1,
-        "Save the run after every this many rounds, or after a time such as 10m. A kill loses the rounds since the "
-        "last save. An epoch that is shorter than this gets its own folder only if its last round is due.",
+        "Save the run after every this many rounds, or after a time such as 10m. If the process is killed, the "
+        "rounds since the last save are lost. An epoch that is shorter than this gets a checkpoint only if a save "
+        "is due at its end.",
         "free",
     )
-    keep_rollouts: Count | None = Section.RUN.flag(
-        None, "Keep the rollouts of only this many of the newest rounds, and of the first. Default: all.", "free"
+    keep_rollouts: Count | None = Section.OUTPUT.flag(
+        None,
+        "Keep the sampled responses of only this many of the newest rounds, and of the first round. Default: all "
+        "are kept.",
+        "free",
     )
 
     @property

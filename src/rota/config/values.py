@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo
@@ -39,6 +40,14 @@ def _path(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         raise ValueError("should be a path")
     return os.path.expanduser(value)  # noqa: PTH111 - Path would rewrite './model' into a hub id
+
+
+def listed_paths(value: Any) -> list[Path]:
+    """Return the paths that a text names. Commas separate them, unless one file or folder has the whole name."""
+    whole = os.path.expanduser(value)  # noqa: PTH111 - Path raises for an unknown user
+    if value and os.path.exists(whole):  # noqa: PTH110 - Path raises for a list that is too long to be a name
+        return [Path(whole)]
+    return [Path(_path(name.strip())) for name in str(value).split(",") if name.strip()]
 
 
 def _utf8(value: Any) -> Any:
@@ -260,6 +269,7 @@ Integer = Annotated[int, BeforeValidator(_not_a_bool), AfterValidator(_fits_fp32
 Number = Annotated[float, BeforeValidator(_not_a_bool)]
 Count = Annotated[Integer, Field(ge=1)]
 Natural = Annotated[Integer, Field(ge=0)]
+Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Factor = Annotated[Number, AfterValidator(_factor)]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from rota.data.tokenizers import Tokenizer
 
 _MIN_KEPT_TOKENS = 4
-_INCOMPLETE_CHARACTER = "\ufffd"
+INCOMPLETE_CHARACTER = "\ufffd"
 
 
 class StopFinder:
@@ -41,7 +41,7 @@ class StopFinder:
         if len(response_ids) - self._start < 2 * count:
             return
         kept = self._decode(response_ids[-count:])
-        if text.endswith(kept) and _INCOMPLETE_CHARACTER not in kept and len(kept.encode()) >= self._longest:
+        if text.endswith(kept) and INCOMPLETE_CHARACTER not in kept and len(kept.encode()) >= self._longest:
             self._start = len(response_ids) - count
 
 

@@ -32,6 +32,7 @@ from rota.environments.rules import EpisodeRules, load_episode_functions, longes
 from rota.environments.tools import tool_schemas
 from rota.errors import RotaError
 from rota.functions import function_name, parameters_of
+from rota.generation.rows import TokenListener
 from rota.generation.sampling import Sampling
 from rota.log import logger
 from rota.model.adapter import Adapter
@@ -230,6 +231,7 @@ class Model:
         sampling: Sampling | None,
         round_: int,
         rules: EpisodeRules | None = None,
+        on_token: TokenListener | None = None,
     ) -> list[Trajectory]:
         """Return the tokens and log-probabilities of `n` responses to each prompt. `annotate` adds the rest."""
         self._require_policy("sample")
@@ -243,7 +245,7 @@ class Model:
             rng_key = session.config.seed, round_
             tokenizer = self.prompt_format.tokenizer
             trajectories = generate(
-                decoder, prompts, n, sampling, self.stop_ids, tokenizer, rng_key, session.context, rules
+                decoder, prompts, n, sampling, self.stop_ids, tokenizer, rng_key, session.context, rules, on_token
             )
         session.offloader.release_memory()
         return trajectories

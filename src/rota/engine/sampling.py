@@ -19,7 +19,7 @@ from rota.environments.runner import EpisodeRunner, check_failures
 from rota.environments.tools import warn_if_all_calls_fail
 from rota.errors import RotaError
 from rota.generation.engine import Engine
-from rota.generation.rows import Request, Turns
+from rota.generation.rows import Request, TokenListener, Turns
 from rota.generation.sampling import Sampling
 from rota.model.decoder import Decoder
 from rota.model.spec import ModelSpec
@@ -42,11 +42,12 @@ def generate(
     rng_key: tuple[int, int],
     context: Context,
     rules: EpisodeRules | None = None,
+    on_token: TokenListener | None = None,
 ) -> list[Trajectory]:
     """Return `n` trajectories for each prompt, side by side. Without `sampling`, decoding is greedy.
 
     Each sample draws from a generator of its own, which `rng_key`, the seed and the round, picks with its prompt.
-    With `rules`, each trajectory is an episode of several turns.
+    With `rules`, each trajectory is an episode of several turns. With `on_token`, there is no progress bar.
     """
     seed, round_ = rng_key
     draws = [(prompt, prompt.repeat * n + copy) for prompt in prompts for copy in range(n)]
@@ -54,7 +55,7 @@ def generate(
     def request(prompt: Prompt, copy: int) -> Request:
         rng = stream(seed, Purpose.SAMPLE, round_, prompt.index, copy) if sampling else None
         stop_finder = StopFinder(prompt.stop, tokenizer) if prompt.stop else None
-        return Request(prompt.ids, prompt.max_new_tokens, rng, stop_finder, rules.max_seq_len if rules else 0)
+        return Request(prompt.ids, prompt.max_new_tokens, rng, stop_finder, rules.max_seq_len if rules else 0, on_token)
 
     def run_engine(share: Sequence[tuple[Prompt, int]], turns: Turns | None = None) -> list[Trajectory]:
         requests = [request(prompt, copy) for prompt, copy in share]
@@ -67,6 +68,8 @@ def generate(
             max_cache_tokens=context.budgets.max_cache_tokens,
             graphs=context.graphs,
         )
+        if on_token:
+            return engine.generate(requests, None, turns)
         with context.progress("sample" if sampling else "evaluate", len(share)) as bar:
             return engine.generate(requests, bar.update, turns)
 

@@ -100,6 +100,8 @@ class Engine:
             if self.sampling.truncates:
                 row.untruncated_tokens.append(int(untruncated_token))
                 row.untruncated_logprobs.append(untruncated_logprob)
+            if row.request.on_token:
+                row.request.on_token(row.tokens)
             ends_response = row.request.ends_response
             row.stopped = int(token) in self.stop_ids or bool(ends_response and ends_response(row.tokens))
 

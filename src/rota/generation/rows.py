@@ -10,6 +10,9 @@ import torch
 from rota.model.attention.cache import pages_for
 from rota.trajectory import Trajectory
 
+# Is called after each token, with the response so far.
+TokenListener = Callable[[Sequence[int]], None]
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -41,6 +44,7 @@ class Request:
     stream: np.random.Generator | None = None  # None for greedy decoding
     ends_response: Callable[[Sequence[int]], bool] | None = None  # asked after each token, with the response so far
     max_tokens: int = 0  # of the whole sequence, if it may have several turns
+    on_token: TokenListener | None = None
 
     @property
     def max_length(self) -> int:

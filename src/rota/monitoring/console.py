@@ -48,11 +48,18 @@ def describe_supervised(line: Mapping[str, Any]) -> str:
 
 def log_evaluation(title: str, summary: Mapping[str, float]) -> None:
     parts = [f"{summary['records']} prompts"]
+    if summary.get("samples_per_prompt", 1) > 1:
+        parts[0] += f" with {summary['samples_per_prompt']} responses each"
     if "accuracy" in summary:
         interval = f"{summary['accuracy_low']:.1%} to {summary['accuracy_high']:.1%}"
         missing = "failed" if "reward_env" in summary else "unreadable"
         parts += [f"accuracy {summary['accuracy']:.1%} (95% interval {interval})", f"{summary['missing']} {missing}"]
-    names = {"reward_mean": "reward", "teacher_kl": "teacher kl", "kl": "kl"}
+    if "reward_mean_low" in summary:
+        interval = f"{summary['reward_mean_low']:z.4f} to {summary['reward_mean_high']:z.4f}"
+        parts.append(f"reward {summary['reward_mean']:z.4f} (95% interval {interval})")
+    elif "reward_mean" in summary:
+        parts.append(f"reward {summary['reward_mean']:z.4f}")
+    names = {"teacher_kl": "teacher kl", "kl": "kl"}
     parts += [f"{label} {summary[key]:z.4f}" for key, label in names.items() if summary.get(key) is not None]
     parts += [f"{summary['turns']:.1f} turns"] if "turns" in summary else []
     parts += [f"{summary['cut_off']} cut off", f"mean length {summary['response_length']:.1f}"]

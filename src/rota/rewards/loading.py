@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from rota.config.evaluate import EvaluateConfig
 from rota.config.prompting import template_fields
 from rota.config.text import read_json_object
 from rota.config.train import TrainConfig
@@ -49,7 +50,7 @@ class ClassifierSource:
 
 
 def open_reward_model(
-    config: TrainConfig, actor: Checkpoint, actor_tokenizer: Tokenizer, pins: Pins
+    config: TrainConfig | EvaluateConfig, actor: Checkpoint, actor_tokenizer: Tokenizer, pins: Pins
 ) -> RewardModelSource | ClassifierSource | None:
     """Open the run's reward model, if it has one."""
     if (name := config.reward_model_ckpt_dir) is None:
@@ -105,7 +106,7 @@ def transcriber(
 
 
 def _open_classifier_source(
-    config: TrainConfig, classifier: Classifier, actor_tokenizer: Tokenizer, rules: int
+    config: TrainConfig | EvaluateConfig, classifier: Classifier, actor_tokenizer: Tokenizer, rules: int
 ) -> ClassifierSource:
     name = classifier.location.name
     folder = classifier.location.folder

@@ -5,25 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from rota.algorithms.kl import compare_with_sampler
 from rota.config.train import TrainConfig
 from rota.data.prompts import Prompt, Response
 from rota.engine.model import Model
 from rota.environments.rules import EpisodeRules
 from rota.errors import RotaError
 from rota.generation.sampling import Sampling
-from rota.rewards.reward import Reward, Score, ScoringStep
-from rota.rewards.total import sums_by_kind, weighted_sum, with_length_penalties
+from rota.rewards.reward import Reward, ScoringStep
 from rota.rollout.critic_inputs import critic_trajectories
 from rota.rollout.dynamic_sampling import collect_with_replacements
-from rota.rollout.rollout import LeftOut, Rollout
+from rota.rollout.rollout import Rollout
+from rota.rollout.scoring import RunPhase, Scorer
 from rota.trajectory import Trajectory
-
-# Returns the result of a named phase's work. It may time the work, save its result, or return a result saved earlier.
-RunPhase = Callable[[str, Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,10 @@ class RolloutCollector:
     differs_from_reference: Callable[[], bool]  # whether the actor does so now
     rules: EpisodeRules | None = None  # if the samples are episodes
 
+    @property
+    def scorer(self) -> Scorer:
+        return Scorer(self.config, self.rewards, self._reference_logprobs if self.reference else None)
+
     def collect(self, number: int, prompts: Sequence[Prompt], version: int, run_phase: RunPhase) -> list[Rollout]:
         """Sample and score the responses of round `number`. They have no values yet."""
         config = self.config
@@ -47,7 +46,7 @@ class RolloutCollector:
             def run(name: str, work: Callable[[], Any]) -> Any:
                 return run_phase(f"{name}-retry{retry}" if retry else name, work)
 
-            return self.score(self.sample(number, prompts, run), ScoringStep(number), version, run)
+            return self.scorer.score(self.sample(number, prompts, run), ScoringStep(number), version, run)
 
         if not config.dynamic_sampling:
             return attempt(prompts, 0)
@@ -60,32 +59,6 @@ class RolloutCollector:
         sampling = Sampling(config.temperature, config.top_k, config.top_p, config.min_p)
         generated = run_phase("sample", partial(self.actor.generate, prompts, n, sampling, number, self.rules))
         return [Response.to(prompts[t.group], t) for t in self.actor.annotate(generated, prompts, sampling, number)]
-
-    def score(
-        self, responses: Sequence[Response], when: ScoringStep, version: int, run_phase: RunPhase
-    ) -> list[Rollout]:
-        """Add the reference's log-probabilities and the rewards to the responses. A failed episode gets neither."""
-        playable = [response for response in responses if not response.trajectory.has_failed]
-        scored = iter(self._score(playable, when, version, run_phase) if playable else ())
-        failure = {reward.name: Score(None, "failed") for reward in self.rewards}
-        return [
-            self._rollout(r, version, None, failure) if r.trajectory.has_failed else next(scored) for r in responses
-        ]
-
-    def _score(
-        self, responses: Sequence[Response], when: ScoringStep, version: int, run_phase: RunPhase
-    ) -> list[Rollout]:
-        references: Sequence[Tensor | None] = [None] * len(responses)
-        if self.reference:
-            references = run_phase("reference", partial(self._reference_logprobs, [r.trajectory for r in responses]))
-        scores: list[dict[str, Score]] = [{} for _ in responses]
-        for index, reward in enumerate(self.rewards):
-            # Each reward is a phase of its own, so that one which fails loses no other's work.
-            found = run_phase(self._phase_name(index), partial(reward.score, responses, when))
-            for of_response, score in zip(scores, found, strict=True):
-                of_response[reward.name] = score if isinstance(score, Score) else Score(score)
-        rows = zip(responses, references, scores, strict=True)
-        return [self._rollout(response, version, reference, by_name) for response, reference, by_name in rows]
 
     def add_values(self, rollouts: list[Rollout], run_phase: RunPhase) -> list[Rollout]:
         """Add the critic's values to the rollouts, if there is a critic. A shared one's came with the samples."""
@@ -114,40 +87,6 @@ class RolloutCollector:
     def _values(self, trajectories: Sequence[Trajectory]) -> list[Tensor]:
         assert self.critic is not None
         return _finite_values(self.critic.values(trajectories))
-
-    def _phase_name(self, index: int) -> str:
-        """Return the name under which the scores of the reward at `index` are saved. Stored runs depend on it."""
-        kind = self.rewards[index].kind
-        if index == 0:
-            return "score"
-        return f"score-{kind}-{index}" if self.rewards[index - 1].kind == kind else f"score-{kind}"
-
-    def _rollout(self, response: Response, version: int, reference: Tensor | None, scores: dict[str, Score]) -> Rollout:
-        left_out: LeftOut | None = None
-        score = weighted_sum(self.rewards, scores)
-        if score is None:
-            failures = (scores[reward.name].failure for reward in self.rewards if reward.weight)
-            left_out = next(filter(None, failures), None) or "no_reward"
-            score = torch.zeros(response.trajectory.num_actions)
-        logprobs, kl = (None, None) if reference is None else compare_with_sampler(response.trajectory, reference)
-        return Rollout(
-            response,
-            version,
-            logprobs,
-            sums_by_kind(self.rewards, scores),
-            score,
-            score if left_out else with_length_penalties(score, response, self.config),
-            kl_estimates=kl,
-            left_out=left_out,
-            totals={name: None if s.values is None else s.values.sum().item() for name, s in scores.items()},
-            metrics={name: value for s in scores.values() for name, value in s.metrics.items()},
-            extra={name: value for s in scores.values() for name, value in s.extra.items()},
-        )
-
-
-def run_directly(name: str, work: Callable[[], Any]) -> Any:
-    """Run a phase without timing or saving it."""
-    return work()
 
 
 def _finite_values(rows: list[Tensor]) -> list[Tensor]:

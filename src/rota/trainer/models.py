@@ -49,7 +49,7 @@ def build_collector(plan: Plan, models: Models, actor_has_trained: Callable[[], 
     def differs_from_reference() -> bool:
         return bool(plan.sources.reference) or actor_has_trained()
 
-    rewards = build_rewards(plan, models.actor.session)
+    rewards = build_rewards(plan.reward_sources(), models.actor.session)
     return RolloutCollector(
         plan.config,
         models.actor,

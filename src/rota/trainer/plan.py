@@ -16,7 +16,6 @@ from rota.checkpointing.run_record import RunRecord
 from rota.config.train import FUNCTION_FLAGS, TrainConfig
 from rota.config.values import is_environment_id, read_seconds
 from rota.data.prompts import Prompt, PromptFormat, choose_format, encode_prompts
-from rota.data.unused_fields import report_unused_fields
 from rota.engine.budgets import PlannedModel, Workload
 from rota.engine.loading import Pins, sampling_stop_ids
 from rota.engine.saving import PROMPTING_FLAGS, Provenance
@@ -24,10 +23,8 @@ from rota.engine.size_checks import check_cache, check_lora_rank, check_round
 from rota.environments.rules import EpisodeRules, longest_sequence, make_rules, with_held_out_seeds
 from rota.environments.tools import tool_schemas
 from rota.errors import explaining_paths
-from rota.functions import parameters_of
 from rota.parallel.device import choose_device, choose_dtype
 from rota.parallel.mesh import choose_tensor_size, world_size
-from rota.rewards.conventions import check_reward_function, column_names, gets_all_columns
 from rota.rewards.judge_prompt import JudgePrompt
 from rota.rng import Purpose, stream
 from rota.run_dir.paths import RunPaths
@@ -36,6 +33,8 @@ from rota.trainer.algorithm import UserFunctions, load_user_functions
 from rota.trainer.folder_checks import check_folders
 from rota.trainer.model_sources import ModelSources, open_model_sources
 from rota.trainer.parallel_layout import choose_layout, saved_layout
+from rota.trainer.reward_checks import check_reward_inputs
+from rota.trainer.reward_sources import RewardSources
 from rota.trainer.setting_checks import warn_of_foreseeable_problems
 from rota.user_code.loading import function_source
 
@@ -131,6 +130,20 @@ class Plan:
         model_type = self.sources.actor.base.model_type
         limits = config.max_new_tokens, self.max_seq_len
         return make_rules(config, self.functions, self.prompt_format, model_type, self.stop_ids, *limits)
+
+    def reward_sources(self) -> RewardSources:
+        """Return what the rewards are built from. It needs the loaded functions."""
+        return RewardSources(
+            self.config,
+            self.prompt_format,
+            self.functions["reward_fn"],
+            self.columns,
+            self.judge_prompt,
+            self.sources.reward_model or self.sources.classifier,
+            self.sources.teacher,
+            self.total_rounds,
+            self.rounds_per_epoch,
+        )
 
     @cached_property
     def longest_sequence(self) -> int:
@@ -246,18 +259,10 @@ def make_plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     data_checks.warn_of_overlap(training_records, held_out_records)
     data_checks.warn_of_escapes(config.stop)
     functions = load_user_functions(config)
-    columns = column_names(training_records)
-    for function in functions["reward_fn"]:
-        check_reward_function(function, columns, [] if grades_held_out else held_out_records)
-    judge_prompt = JudgePrompt.read(config.judge_prompt, columns) if config.judge_url else None
-    if judge_prompt:
-        judge_prompt.check_fields(training_records, "train_file")
-        judge_prompt.check_fields([] if grades_held_out else held_out_records, "label_file")
-    named = [name for function in functions["reward_fn"] for name in parameters_of(function)]
-    named += judge_prompt.named_columns if judge_prompt else ()
-    passes_all = bool(config.env) or any(gets_all_columns(function, columns) for function in functions["reward_fn"])
-    for flag, records in ("train_file", training_records), ("label_file", held_out_records):
-        report_unused_fields(records, flag, named=named, passes_all=passes_all)
+    records = {"train_file": training_records, "label_file": held_out_records}
+    columns, judge_prompt = check_reward_inputs(
+        config, functions["reward_fn"], records, scores_held_out=not grades_held_out
+    )
 
     sources = open_model_sources(config, pins)
     paths.check_apart_from(

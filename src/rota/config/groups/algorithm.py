@@ -29,111 +29,127 @@ class AlgorithmFlags(Flags):
 
     algorithm: AlgorithmName = Section.ALGORITHM.flag(
         "ppo",
-        f"One of {', '.join(ALGORITHMS)}. Only ppo trains a critic. Those after rloo have their own defaults for "
-        "other flags, which suit rewards from rules.",
+        f"The algorithm, which is one of {', '.join(ALGORITHMS)}. Only ppo trains a critic. The algorithms after "
+        "rloo in this list also change the defaults of some other flags.",
     )
-    critic: Annotated[Literal["separate", "shared"], Lowercase] = Section.ALGORITHM.flag(
+    critic: Annotated[Literal["separate", "shared"], Lowercase] = Section.CRITIC.flag(
         "separate",
-        "A separate critic is a second model. A shared one is a value head on the actor: its values come from the "
-        "sampler, and it trains in the actor's own passes.",
+        "With separate, the critic is a second model. With shared, it is a value head on the actor, which needs no "
+        "passes of its own.",
     )
     advantage_fn: FunctionSource | None = Section.ALGORITHM.flag(
         None,
-        "FILE.py:NAME, an advantage function in place of the algorithm's. It is called as NAME(trajectories, rewards).",
+        "Your own advantage function, as FILE.py:NAME, in place of the algorithm's. It is called as "
+        "NAME(trajectories, rewards).",
         "changeable",
         by_content=True,
     )
     loss_fn: FunctionSource | None = Section.ALGORITHM.flag(
         None,
-        "FILE.py:NAME, a loss for the actor in place of the algorithm's. NAME(batch) returns one loss for each action.",
+        "Your own loss for the actor, as FILE.py:NAME, in place of the algorithm's. NAME(batch) returns one loss "
+        "for each sampled token.",
         "changeable",
         by_content=True,
     )
     policy_loss: PolicyLossName | None = Section.ALGORITHM.flag(
         None,
-        "ppo_clip clips each token's probability ratio, gspo clips one ratio for a whole response, cispo caps the "
-        "ratio but keeps every gradient, and ratio_mask leaves out each token whose ratio is beyond the clip range. "
-        "Default: the algorithm's.",
+        "The actor's loss. ppo_clip clips each token's probability ratio. gspo clips one ratio for the whole "
+        "response. cispo caps the ratio, but keeps every token's gradient. ratio_mask leaves out each token whose "
+        "ratio is outside the clip range. Default: the algorithm's loss.",
         "changeable",
     )
     loss_aggregation: Annotated[Literal["token", "sequence", "constant"], Lowercase] = Section.ALGORITHM.flag(
         "token",
-        "How the actor's loss is averaged: over all tokens, within each response first (sequence), or by dividing "
-        "its sum by the number of responses times the length limit (constant).",
+        "How the actor's loss is averaged. token takes the mean over all tokens. sequence first averages within "
+        "each response. constant divides the sum by the number of responses times the length limit.",
         "changeable",
     )
     scale_advantages: Annotated[Literal["group", "batch", "none"], Lowercase] | None = Section.ALGORITHM.flag(
         None,
-        "Divide advantages by the standard deviation of the group's rewards, or the batch's, or not at all (none). "
-        "Default: group, but none for rloo and dr_grpo.",
+        "What the advantages of GRPO and its variants are divided by. group takes the standard deviation of the "
+        "rewards of one prompt, batch takes that of the whole round, and none leaves them unscaled. Default: group, "
+        "but none for rloo and dr_grpo.",
         "changeable",
     )
     dynamic_sampling: bool = Section.ALGORITHM.flag(
-        False, "Replace each prompt whose samples all get the same reward with another prompt.", "changeable"
+        False, "If all responses to a prompt get the same reward, replace that prompt with another one.", "changeable"
     )
     dynamic_sampling_retries: Natural = Section.ALGORITHM.flag(
-        3, "How often dynamic sampling replaces a prompt in one round before it goes on without it.", "changeable"
+        3, "How many times --dynamic_sampling tries to replace a prompt in one round.", "changeable"
     )
     mask_truncated: bool = Section.ALGORITHM.flag(
-        False, "Do not train on responses that were cut off. Their rewards still count in the baseline.", "changeable"
-    )
-    kl_coef: NonNegativeFactor = Section.ALGORITHM.flag(
-        0.05, "The weight of the KL penalty against the starting policy.", "changeable"
-    )
-    log_kl: bool = Section.ALGORITHM.flag(
-        True, "With false, the reference's pass is skipped unless a KL penalty needs it, and kl is null.", "free"
-    )
-    kl_placement: Annotated[Literal["reward", "loss"], Lowercase] | None = Section.ALGORITHM.flag(
-        None,
-        "Whether the KL penalty goes into each token's reward or the loss. Default: loss for grpo and its variants, "
-        "else reward.",
+        False,
+        "Do not train on responses that were cut off at the length limit. Their rewards still count in the baseline.",
         "changeable",
     )
-    kl_estimator: Annotated[KlEstimator, Lowercase] | None = Section.ALGORITHM.flag(
+    kl_coef: NonNegativeFactor = Section.KL.flag(
+        0.05, "The weight of the KL penalty, which keeps the actor close to the reference model.", "changeable"
+    )
+    log_kl: bool = Section.KL.flag(
+        True,
+        "Measure the KL even if --kl_coef is 0. With false, the reference model runs only if the penalty needs it.",
+        "free",
+    )
+    kl_placement: Annotated[Literal["reward", "loss"], Lowercase] | None = Section.KL.flag(
         None,
-        "With d the log-ratio: k1 is d, k2 d*d/2, k3 exp(-d)-1+d. Default: k1 in the reward, k3 in the loss.",
+        "Whether the KL penalty is subtracted from each token's reward, or added to the loss. Give reward or loss. "
+        "Default: loss for grpo and its variants, and reward for the others.",
         "changeable",
     )
-    kl_target: Positive | None = Section.ALGORITHM.flag(
+    kl_estimator: Annotated[KlEstimator, Lowercase] | None = Section.KL.flag(
         None,
-        "Adapt --kl_coef from round to round, toward this KL per token. Default: the weight is fixed.",
+        "The estimator of the KL. With d = log p(token) - log p_ref(token), k1 is d, k2 is d*d/2, and k3 is exp(-d) "
+        "- 1 + d. Default: k1 in the reward, and k3 in the loss.",
+        "changeable",
+    )
+    kl_target: Positive | None = Section.KL.flag(
+        None,
+        "Adjust --kl_coef after each round, so that the KL per token approaches this value. Default: --kl_coef "
+        "stays fixed.",
         "changeable",
     )
     entropy_coef: NonNegativeFactor = Section.ALGORITHM.flag(
-        0.0, "The weight of a bonus for each token's entropy, in the loss.", "changeable"
+        0.0, "The weight of an entropy bonus in the loss, which encourages exploration.", "changeable"
     )
     clip_range: ClipRange = Section.ALGORITHM.flag(
-        0.2, "How far the probability ratio may leave 1 before it is clipped.", "changeable"
+        0.2, "How far the probability ratio may move away from 1 before it is clipped.", "changeable"
     )
     clip_range_high: ClipRange | None = Section.ALGORITHM.flag(
         None, "How far the probability ratio may rise above 1. Default: --clip_range.", "changeable"
     )
-    value_clip: Positive = Section.ALGORITHM.flag(
-        0.2, "How far a value may move in one round before it is clipped.", "changeable"
+    value_clip: Positive = Section.CRITIC.flag(
+        0.2, "How far the critic's value may move in one round before the value loss is clipped.", "changeable"
     )
-    value_coef: PositiveFactor = Section.ALGORITHM.flag(
+    value_coef: PositiveFactor = Section.CRITIC.flag(
         0.1, "With --critic shared, the weight of the value loss, which is added to the actor's loss.", "changeable"
     )
-    gamma: Share = Section.ALGORITHM.flag(1.0, "The discount per token, or per turn.", "changeable")
-    gae_lambda: Share = Section.ALGORITHM.flag(1.0, "The lambda of generalised advantage estimation.", "changeable")
-    critic_lambda: Share | None = Section.ALGORITHM.flag(
+    gamma: Share = Section.ALGORITHM.flag(
+        1.0, "The discount factor. --discount_by says whether it applies per token or per turn.", "changeable"
+    )
+    gae_lambda: Share = Section.ALGORITHM.flag(
+        1.0, "The lambda of generalised advantage estimation (GAE).", "changeable"
+    )
+    critic_lambda: Share | None = Section.CRITIC.flag(
         None, "The lambda of the returns that the critic is trained on. Default: --gae_lambda.", "changeable"
     )
     discount_by: Annotated[Literal["token", "turn"], Lowercase] = Section.ALGORITHM.flag(
         "token",
-        "Whether --gamma and the lambdas apply at every token, or only from one turn to the next.",
+        "With token, --gamma and the lambdas apply at every token. With turn, they apply only from one turn of an "
+        "episode to the next.",
         "changeable",
     )
     whiten_advantages: bool = Section.ALGORITHM.flag(
-        True, "Shift and scale the advantages of ppo and reinforce_pp to mean 0 and deviation 1.", "changeable"
+        True,
+        "Normalise the advantages of ppo and reinforce_pp to a mean of 0 and a standard deviation of 1.",
+        "changeable",
     )
-    critic_reads_label: bool = Section.ALGORITHM.flag(
-        False, "Show a separate critic each record's label before the prompt. The actor never sees it."
+    critic_reads_label: bool = Section.CRITIC.flag(
+        False, "Let a separate critic read each record's label before the prompt. The actor never sees the label."
     )
-    critic_fallback: bool = Section.ALGORITHM.flag(
+    critic_fallback: bool = Section.CRITIC.flag(
         False,
-        "In a round in which the critic explains none of the variance of the returns, use the mean return of the group "
-        "as the baseline instead, or that of the round if each prompt has one sample.",
+        "If the critic explains none of the variance of a round's returns, use a mean return as the baseline "
+        "instead. That is the mean for the same prompt, or for the whole round if each prompt has one response.",
         "changeable",
     )
 
@@ -190,32 +206,39 @@ class AlgorithmFlags(Flags):
 class OptimizerFlags(Flags):
     """The minibatches and learning rates of the actor and the critic."""
 
-    max_batch_size: Count = Section.OPTIMIZER.flag(4, "Sequences per optimizer step, over all ranks.", "changeable")
-    inner_epochs: Count = Section.OPTIMIZER.flag(2, "Passes over each round's rollouts.", "changeable")
-    critic_epochs: Count | None = Section.OPTIMIZER.flag(
-        None, "Passes of a separate critic over each round's rollouts. Default: --inner_epochs.", "changeable"
+    max_batch_size: Count = Section.OPTIMIZER.flag(
+        4, "The number of responses in one optimizer step, over all processes.", "changeable"
     )
-    lr: LearningRate = Section.OPTIMIZER.flag(1e-5, "The actor's learning rate.", "changeable")
-    critic_lr: LearningRate | None = Section.OPTIMIZER.flag(
-        None, "The learning rate of the critic, or of the value head if that is shared. Default: --lr.", "changeable"
+    inner_epochs: Count = Section.OPTIMIZER.flag(
+        2, "The number of training passes over the responses of each round.", "changeable"
     )
-    first_round_lr_scale: NonNegativeFactor = Section.OPTIMIZER.flag(
-        0.1,
-        "The share of --lr that the actor uses in the first round, while the critic settles; 1 without a critic.",
+    critic_epochs: Count | None = Section.CRITIC.flag(
+        None,
+        "The number of a separate critic's training passes over the responses of each round. Default: --inner_epochs.",
         "changeable",
     )
-    critic_warmup_rounds: Natural = Section.OPTIMIZER.flag(
+    lr: LearningRate = Section.OPTIMIZER.flag(1e-5, "The actor's learning rate.", "changeable")
+    critic_lr: LearningRate | None = Section.CRITIC.flag(
+        None, "The learning rate of the critic, or of the value head with --critic shared. Default: --lr.", "changeable"
+    )
+    first_round_lr_scale: NonNegativeFactor = Section.CRITIC.flag(
+        0.1,
+        "In the first round, the actor's learning rate is multiplied by this, because the critic is not trained "
+        "yet. Without a critic, the default is 1.",
+        "changeable",
+    )
+    critic_warmup_rounds: Natural = Section.CRITIC.flag(
         0,
-        "Rounds at the start in which only the critic trains, or only the value head if that is shared.",
+        "The number of rounds at the start in which only the critic is trained.",
         "changeable",
     )
     lr_schedule: Annotated[Schedule, Lowercase] = Section.OPTIMIZER.flag(
         "constant",
-        "constant, or linear or cosine, which lower both learning rates toward 0 over the run's rounds.",
+        "With constant, the learning rates stay as they are. With linear or cosine, they fall toward 0 over the run.",
         "changeable",
     )
     lr_warmup_rounds: Natural = Section.OPTIMIZER.flag(
-        0, "Rounds over which each learning rate first rises.", "changeable"
+        0, "The number of rounds at the start over which the learning rates rise to their full values.", "changeable"
     )
 
     @property

@@ -14,15 +14,15 @@ class DataFlags(Flags):
 
     train_file: RecordSource = Section.DATA.flag(
         ...,
-        "The prompts to train on: JSON, JSON Lines, CSV, TSV, Parquet or text, a folder or glob of those, "
-        "a save_to_disk folder, or hf://datasets/OWNER/NAME[:CONFIG]@SPLIT. With --env, seeds:N stands for N "
-        "episodes without records, and the default is seeds:1024.",
+        "The prompts to train on. Give a JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder or a glob of "
+        "such files, a save_to_disk folder, or hf://datasets/OWNER/NAME[:CONFIG]@SPLIT. With --env, seeds:N stands "
+        "for N episodes that need no records, and the default is seeds:1024.",
         by_content=True,
     )
     label_file: RecordSource | None = Section.DATA.flag(
         None,
-        "Held-out records in the form of --train_file, evaluated before training and after each epoch. "
-        "Default: no evaluation.",
+        "The held-out records, in any form that --train_file takes. The model is evaluated on them before training "
+        "and after each epoch. Default: no evaluation.",
         "changeable",
         by_content=True,
     )
@@ -33,31 +33,42 @@ class PromptFlags(Flags):
 
     prompt_key: str | None = Section.DATA.flag(
         None,
-        "The field that holds the prompt; dots reach into objects. "
+        "The field of a record that holds the prompt. A dot reaches into a nested object, as in data.question. "
         "Default: instruction, prompt, question, problem or messages.",
         by_content=True,
     )
-    tokenizer_path: PathText | None = Section.DATA.flag(
+    tokenizer_path: PathText | None = Section.MODELS.flag(
         None,
-        "A SentencePiece or tiktoken file, or a folder or hub id with a tokenizer. "
-        "Default: the one beside the weights, else config/tokenizer.model.",
+        "The tokenizer, as a folder, a hub id, or a SentencePiece or tiktoken file. Default: the tokenizer beside "
+        "the weights, or else config/tokenizer.model.",
         by_content=True,
     )
     chat_template: PathText = Section.DATA.flag(
-        "auto", "auto (the tokenizer's template, if it has one), none, or a Jinja file.", by_content=True
+        "auto",
+        "The chat template that prompts are put into. Give auto for the tokenizer's own template, none for plain "
+        "text, or the name of a Jinja file.",
+        by_content=True,
     )
     chat_template_kwargs: TemplateKwargs | None = Section.DATA.flag(
-        None, """Variables for the chat template, as in '{"enable_thinking": false}'. A record's own field wins."""
+        None,
+        'Variables for the chat template, in JSON, as in {"enable_thinking": false}. A record\'s own field of this '
+        "name overrides them.",
     )
     allow_special_tokens: bool = Section.DATA.flag(
-        False, "Let a special token that a message spells, such as <|im_end|>, be that token and not plain text."
+        False,
+        "If a message contains the text of a special token, such as <|im_end|>, read it as that token. Otherwise it "
+        "is read as plain text.",
     )
     continue_final_message: bool = Section.DATA.flag(
-        False, "Let the model continue the assistant's turn that ends a prompt's messages, which is otherwise left out."
+        False,
+        "If a prompt's messages end with a turn of the assistant, let the model continue that turn. Otherwise that "
+        "turn is left out.",
     )
-    system_prompt: Text | None = Section.DATA.flag(None, "A system turn before each prompt. It needs a chat template.")
+    system_prompt: Text | None = Section.DATA.flag(
+        None, "A system message to put before each prompt. It needs a chat template."
+    )
     prompt_template: PromptTemplate | None = Section.DATA.flag(
         None,
-        "Text around each instruction, as in '{instruction} Put the answer in \\boxed{}.' "
-        "Its fields may also name columns, as in '{article} {question}'.",
+        "Text to put around each prompt, as in '{instruction} Put the answer in \\boxed{}.' It may also name a "
+        "record's fields, as in '{article} {question}'.",
     )

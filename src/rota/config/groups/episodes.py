@@ -25,15 +25,16 @@ class EpisodeFlags(Flags):
 
     env: EnvironmentSource | None = Section.EPISODES.flag(
         None,
-        "The environment: a class with reset(record, seed) and step(text), given as FILE.py:NAME, or a library's game, "
-        "given as gem:ID, textarena:ID or reasoning_gym:NAME. Default: each prompt gets one response.",
+        "The environment that the model acts in. Give a class with the methods reset(record, seed) and step(text) "
+        "as FILE.py:NAME, or a library's game as gem:ID, textarena:ID or reasoning_gym:NAME. Default: each prompt "
+        "gets one response.",
         "changeable",
         by_content=True,
     )
     tools: FunctionSources | None = Section.EPISODES.flag(
         None,
-        "Functions that the model may call, as FILE.py:NAME or several with commas. Each needs type hints and a "
-        "docstring. They run with your rights, on arguments that the model chooses.",
+        "The functions that the model may call, as FILE.py:NAME. Separate several with commas. Each needs type "
+        "hints and a docstring. They run with your permissions, on arguments that the model chooses.",
         "changeable",
         by_content=True,
         repeatable=True,
@@ -43,20 +44,20 @@ class EpisodeFlags(Flags):
     )
     lockstep: bool = Section.EPISODES.flag(
         False,
-        "Let sampling wait for every call of the environment or a tool. This is slower, but a run with slow calls "
-        "then repeats bit for bit, and not only up to rounding.",
+        "Pause sampling until every call of the environment or a tool has returned. This is slower, but it makes a "
+        "run with slow calls exactly repeatable.",
         "free",
     )
     reward_timeout: Seconds | None = Section.REWARDS.flag(
         None,
         "The time limit for one call of a reward function, the environment or a tool, and for one request to the "
-        "judge. Default: 120 s for the judge, and none for the others.",
+        "judge. Default: 120 seconds for the judge, and no limit for the others.",
         "free",
     )
     on_reward_error: Annotated[Literal["stop", "skip"], Lowercase] = Section.REWARDS.flag(
         "stop",
-        "If a reward function, the environment or the judge fails, stop the run so that it can resume, or skip: leave "
-        "the samples that it fails for out of training, and count them.",
+        "What to do if a reward function, the environment or the judge fails. With stop, the command ends, and a "
+        "run can resume. With skip, the affected samples are left out and counted.",
         "free",
     )
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from rota.config.flags import Flags, Section
 from rota.config.values import (
@@ -10,10 +10,10 @@ from rota.config.values import (
     Device,
     Dtype,
     GroupSize,
-    Integer,
     Lowercase,
     ModelImpl,
     QuantBits,
+    Seed,
 )
 
 _ROWS_PER_GPU_REPLICA = 256
@@ -22,37 +22,45 @@ _ROWS_PER_GPU_REPLICA = 256
 class DeviceFlags(Flags):
     """The devices, and the number type of the weights on them."""
 
-    device: Device = Section.HARDWARE.flag("auto", "auto (a GPU if there is one), cpu, cuda, or cuda:N.", "free")
+    device: Device = Section.HARDWARE.flag(
+        "auto", "The device to use: auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.", "free"
+    )
     dtype: Dtype = Section.HARDWARE.flag(
         "auto",
-        "The frozen weights' type: auto (bf16 or else fp16 on a GPU, fp32 on a CPU), fp32, bf16, fp16.",
+        "The number type of the frozen weights: auto, fp32, bf16 or fp16. auto means fp32 on a CPU and bf16 on a "
+        "GPU, or fp16 if the GPU lacks bf16.",
         "changeable",
     )
     model_impl: Annotated[ModelImpl, Lowercase] = Section.HARDWARE.flag(
         "auto",
-        "What runs the models: native is Rota's own decoder, and transformers is that library's modules. "
-        "auto takes Rota's decoder for each model that it can run.",
+        "The code that runs the models. native is Rota's own decoder, and transformers uses the modules of that "
+        "library. auto takes Rota's decoder for each model that it supports.",
     )
     quant_bits: QuantBits | None = Section.HARDWARE.flag(
         None, "Quantise the frozen weights to 8 or 4 bits. Default: they are kept in --dtype."
     )
     quant_group_size: GroupSize | None = Section.HARDWARE.flag(
-        None, "How many weights share a scale; -1 is a whole row. Default: 32, or what a GPTQ file shows."
+        None,
+        "The number of quantised weights that share one scale. With -1, a whole row shares one. Default: 32, or the "
+        "group size of a GPTQ file.",
     )
     tensor_parallel_size: Count | None = Section.HARDWARE.flag(
         None,
-        "Ranks that split one model between them; the rest is data parallel. "
-        "Default: on GPUs, the smallest number at which every model fits with room to work; "
-        "on CPUs, the largest that divides the ranks and every model's heads.",
+        "Under torchrun, the number of processes that split one model between them. Each such group is one "
+        "data-parallel replica. Default: on GPUs, the smallest number at which every model fits. On CPUs, the "
+        "largest number that divides both the processes and every model's attention heads.",
         "free",
     )
     max_micro_tokens: Count | None = Section.HARDWARE.flag(
         None,
-        "Tokens in one pass through a model. It changes memory and speed, not results. Default: by device.",
+        "The most tokens in one pass through a model. It affects memory and speed, but not the results. Default: it "
+        "is chosen for the device.",
         "free",
     )
     fast_kernels: bool = Section.HARDWARE.flag(
-        True, "Use the fast kernels that pass the self-check. If false, only plain PyTorch operators run.", "free"
+        True,
+        "Use those fast kernels that pass a self-check on this machine. With false, only plain PyTorch operators run.",
+        "free",
     )
 
     def _quantises(self) -> bool:
@@ -70,18 +78,19 @@ class GenerationFlags(Flags):
 
     max_buffer_size: Count = Section.HARDWARE.flag(
         96,
-        "Sequences sampled or scored at once, over all ranks. "
-        f"The default is for CPUs; on GPUs without this flag, each data-parallel replica gets {_ROWS_PER_GPU_REPLICA}.",
+        "The most sequences that are sampled or scored at once, over all processes. On GPUs, the default is instead "
+        f"{_ROWS_PER_GPU_REPLICA} for each data-parallel replica.",
         "free",
     )
     max_cache_tokens: Count | None = Section.HARDWARE.flag(
         None,
-        "The size of each rank's KV cache, which bounds the sequences sampled at once. Default: by device.",
+        "The size of each process's KV cache, in tokens. It limits how many sequences are sampled at once. Default: "
+        "it is chosen for the device.",
         "free",
     )
     cuda_graphs: bool = Section.HARDWARE.flag(
         True,
-        "Replay decode steps as CUDA graphs, if they pass the self-check. It has no effect under tensor parallelism.",
+        "Run decoding steps as CUDA graphs, if those pass the self-check. It has no effect with tensor parallelism.",
         "free",
     )
 
@@ -100,11 +109,12 @@ class TrainingFlags(Flags):
 
     recompute: Annotated[Literal["auto", "on", "off"], Lowercase] = Section.HARDWARE.flag(
         "auto",
-        "on runs each block twice in training, to keep far less. auto does so on a GPU that is short of memory.",
+        "Gradient checkpointing. With on, activations are computed again in the backward pass, which saves much "
+        "memory. auto turns it on if a GPU is short of memory, and off never does.",
         "free",
     )
-    seed: Annotated[Integer, Field(ge=0, lt=2**32)] = Section.HARDWARE.flag(
-        0, "Fixes the samples, the order of the data and fresh adapters."
+    seed: Seed = Section.RUN.flag(
+        0, "The random seed. It fixes the samples, the order of the data and the first values of new adapters."
     )
 
 
@@ -113,7 +123,8 @@ class SessionConfig(TrainingFlags, GenerationFlags, DeviceFlags):
 
     overlap_uploads: bool = Section.HARDWARE.flag(
         True,
-        "When models take turns on a GPU, pin the host's copy of each, and upload it while its first layers run.",
+        "When models take turns on a GPU, copy a model's later layers to the GPU while its first layers already "
+        "run. This keeps the host's copy of each model in pinned memory.",
         "free",
     )
 

@@ -19,34 +19,36 @@ _Text = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinsta
 class JudgeFlags(Flags):
     """Where the judge is, what it is asked, and how requests are sent."""
 
-    judge_url: str | None = Section.REWARDS.flag(
+    judge_url: str | None = Section.JUDGE.flag(
         None,
-        "The base URL of an OpenAI-compatible API whose model scores each response, as in http://localhost:8000/v1. "
-        "Default: no judge.",
+        "The base URL of an OpenAI-compatible API, as in http://localhost:8000/v1. A model there, the judge, scores "
+        "each response. Default: no judge.",
         "free",
     )
-    judge_model: Text | None = Section.REWARDS.flag(None, "The name of the judge's model in that API.", "changeable")
-    judge_prompt: Annotated[_Text, Utf8] | None = Section.REWARDS.flag(
+    judge_model: Text | None = Section.JUDGE.flag(None, "The name of the judge's model in that API.", "changeable")
+    judge_prompt: Annotated[_Text, Utf8] | None = Section.JUDGE.flag(
         None,
-        "What the judge is asked, as a text or a file. {prompt}, {response}, {label} and the records' fields are "
-        "filled in. Default: a request for a rating from 0 to 10.",
+        "What the judge is asked, as a text or the name of a file. Rota fills in {prompt}, {response}, {label} and "
+        "any field of the record. Default: a request for a rating from 0 to 10.",
         "changeable",
         by_content=True,
     )
-    judge_weight: Factor = Section.REWARDS.flag(1.0, "The judge's weight in the sum of rewards.", "changeable")
-    judge_options: Annotated[_JsonObject, Utf8] | None = Section.REWARDS.flag(
+    judge_weight: Factor = Section.JUDGE.flag(1.0, "The judge's weight in the sum of rewards.", "changeable")
+    judge_options: Annotated[_JsonObject, Utf8] | None = Section.JUDGE.flag(
         None,
-        'Further fields of each request, in JSON, as in {"max_tokens": 200}. Default: only a temperature of 0.',
+        'More fields for each request, in JSON, as in {"max_tokens": 200}. Default: only a temperature of 0.',
         "changeable",
     )
-    judge_key_env: Annotated[str, Field(min_length=1)] | None = Section.REWARDS.flag(
+    judge_key_env: Annotated[str, Field(min_length=1)] | None = Section.JUDGE.flag(
         None,
         f"The environment variable that holds the API's key. Default: {_DEFAULT_KEY_VARIABLE}, if it is set.",
         "free",
     )
-    judge_concurrency: Count = Section.REWARDS.flag(8, "The most requests to the judge at a time.", "free")
-    judge_retries: Natural = Section.REWARDS.flag(
-        6, "How often a request is repeated after a timeout, a rate limit or a server's error.", "free"
+    judge_concurrency: Count = Section.JUDGE.flag(
+        8, "The most requests that are sent to the judge at the same time.", "free"
+    )
+    judge_retries: Natural = Section.JUDGE.flag(
+        6, "How many times a request is repeated after a timeout, a rate limit or a server error.", "free"
     )
 
     @property

@@ -19,10 +19,23 @@ class ModelFlags(Flags):
     """The one model of a command such as `rota sft`."""
 
     ckpt_dir: PathText = Section.MODELS.flag(
-        ..., "The model, in any form that --actor_ckpt_dir of `rota train` takes.", by_content=True
+        ...,
+        "The model. Give a hub id, a Hugging Face folder, a PEFT adapter, one of Rota's checkpoints, or a folder of "
+        "shards in Meta's format.",
+        by_content=True,
     )
     config_file: PathText | None = Section.MODELS.flag(
-        None, "The model's params.json or config.json. Default: the one beside the weights.", by_content=True
+        None, "The model's config.json or params.json. Default: the file beside the weights.", by_content=True
+    )
+
+
+class ComparisonFlags(ModelFlags):
+    """A model, and a second one that answers the same prompts."""
+
+    compare: PathText | None = Section.MODELS.flag(
+        None,
+        "A second model that answers the same prompts, for comparison. The word base stands for the model of "
+        "--ckpt_dir without its adapter. Default: no comparison.",
     )
 
 
@@ -31,44 +44,53 @@ class ActorCriticFlags(Flags):
 
     actor_ckpt_dir: PathText = Section.MODELS.flag(
         ...,
-        "The model to train: a hub id, a Hugging Face folder, a folder of Meta shards, a PEFT adapter, "
-        "or an epoch-<k> of Rota's.",
+        "The model to train, which is called the actor. Give a hub id, a Hugging Face folder, a PEFT adapter, one "
+        "of Rota's checkpoints, or a folder of shards in Meta's format.",
         by_content=True,
     )
     actor_config_file: PathText | None = Section.MODELS.flag(
-        None, "The actor's params.json or config.json. Default: the one beside the weights.", by_content=True
+        None, "The actor's config.json or params.json. Default: the file beside the weights.", by_content=True
     )
-    critic_ckpt_dir: PathText | None = Section.MODELS.flag(
+    critic_ckpt_dir: PathText | None = Section.CRITIC.flag(
         None,
-        "The model that a separate critic starts from. Default: the reward model if it shares the actor's "
-        "tokenizer and is no larger, else the actor's base with a zero head.",
+        "The model that a separate critic starts from. Default: the reward model, if it has the actor's tokenizer "
+        "and is no larger than the actor. Otherwise it is the actor's base model with a new value head.",
         by_content=True,
     )
-    critic_config_file: PathText | None = Section.MODELS.flag(
-        None, "The critic's params.json or config.json. Default: the one beside the weights.", by_content=True
+    critic_config_file: PathText | None = Section.CRITIC.flag(
+        None, "The critic's config.json or params.json. Default: the file beside the weights.", by_content=True
     )
-    reference_ckpt_dir: PathText | None = Section.MODELS.flag(
-        None, "The model that the KL penalty holds the actor near. Default: the actor as it starts.", by_content=True
+    reference_ckpt_dir: PathText | None = Section.KL.flag(
+        None,
+        "The reference model, to which the KL penalty keeps the actor close. Default: the actor as it is before "
+        "training.",
+        by_content=True,
     )
-    teacher_ckpt_dir: PathText | None = Section.MODELS.flag(
-        None, "The teacher of --algorithm distill. It needs the actor's tokenizer.", by_content=True
+    teacher_ckpt_dir: PathText | None = Section.ALGORITHM.flag(
+        None, "The teacher model of --algorithm distill. It must have the same tokenizer as the actor.", by_content=True
     )
-    initial_model_quant_ckpt: PathText | None = Section.MODELS.flag(
-        None, "A GPTQ file of the reference model, which then runs in its place. Default: none.", by_content=True
+    initial_model_quant_ckpt: PathText | None = Section.KL.flag(
+        None,
+        "A GPTQ file of the reference model, which is then run in place of that model. Default: none.",
+        by_content=True,
     )
 
 
 class LoraFlags(Flags):
     """The adapter that a trainable model gets, unless it is loaded with one."""
 
-    lora_rank: LoraRank = Section.MODELS.flag(
-        16, "The rank of fresh adapters; 0 trains all weights. A loaded adapter keeps its own."
+    lora_rank: LoraRank = Section.LORA.flag(
+        16,
+        "The rank of a new LoRA adapter. With 0, all weights are trained. A model that is loaded with an adapter "
+        "keeps that adapter's rank.",
     )
-    lora_alpha: PositiveFactor | None = Section.MODELS.flag(
-        None, "Fresh adapters are scaled by alpha / rank. Default: the rank."
+    lora_alpha: PositiveFactor | None = Section.LORA.flag(
+        None, "The output of a new adapter is multiplied by alpha / rank. Default: the rank."
     )
-    lora_targets: LoraTargets | None = Section.MODELS.flag(
-        None, "The modules that fresh adapters cover, as in q_proj,v_proj. Default: every projection in the blocks."
+    lora_targets: LoraTargets | None = Section.LORA.flag(
+        None,
+        "The modules that a new adapter is added to, as in q_proj,v_proj. Default: every linear layer in the "
+        "transformer blocks.",
     )
 
     @model_validator(mode="after")
@@ -83,8 +105,8 @@ class TrainableFlags(LoraFlags):
     """A trainable model's adapter, and the settings of its optimizer apart from the learning rate."""
 
     weight_decay: NonNegativeFactor = Section.OPTIMIZER.flag(
-        0.0, "The weight decay, as in AdamW. Biases and the weights of norms are not decayed.", "changeable"
+        0.0, "AdamW's weight decay. Biases and the weights of normalisation layers are not decayed.", "changeable"
     )
     max_grad_norm: NonNegative = Section.OPTIMIZER.flag(
-        1.0, "The norm that the gradient is clipped to; 0 turns clipping off.", "changeable"
+        1.0, "The gradient is clipped to this norm. With 0, it is not clipped.", "changeable"
     )

@@ -1,6 +1,6 @@
 """The flags that say where rewards come from."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, model_validator
 
@@ -26,18 +26,20 @@ class GraderFlags(Flags):
 
     task: Task | None = Section.REWARDS.flag(
         None,
-        "The grader that compares answers with labels: gsm8k, svamp or asdiv (the final number), math (the last box), "
-        "mmlu, arc, csqa or agieval (a choice letter), bbh (by the label's kind), or exact (the text).",
+        "The built-in grader that compares each answer with its record's label. gsm8k, svamp and asdiv compare the "
+        "final number. math compares the last boxed expression. mmlu, arc, csqa and agieval compare the letter of a "
+        "choice. bbh adapts to the kind of label, and exact compares the text.",
     )
     label_key: str | None = Section.DATA.flag(
         None,
-        "The field that holds the label. Default: label, answer, answerKey, reward_model.ground_truth, final_answer, "
-        "solution, target, ground_truth, answers or golden_answers.",
+        "The field of a record that holds its label, which is the right answer. Default: label, answer, answerKey, "
+        "reward_model.ground_truth, final_answer, solution, target, ground_truth, answers or golden_answers.",
         by_content=True,
     )
     skip_bad_labels: bool = Section.DATA.flag(
         False,
-        "Leave out the records whose labels are missing or cannot be read by the grader, and name them in a warning.",
+        "Leave out each record whose label is missing or cannot be read by the grader, and list those records in a "
+        "warning. Otherwise such a record is an error.",
         by_content=True,
     )
 
@@ -47,51 +49,53 @@ class RewardFlags(EpisodeFlags, JudgeFlags, GraderFlags):
 
     reward_fn: FunctionSources | None = Section.REWARDS.flag(
         None,
-        "FILE.py:NAME or MODULE:NAME, or several with commas. Each returns one number per response, and is called as "
-        "NAME(prompts, responses, records), or as in TRL as NAME(prompts, completions, **columns).",
+        "Your reward function, as FILE.py:NAME or MODULE:NAME. Separate several with commas. Each returns one "
+        "number for each response. It is called as in TRL, as NAME(prompts, completions, **columns), or as "
+        "NAME(prompts, responses, records).",
         "changeable",
         by_content=True,
         repeatable=True,
     )
-    reward_model_ckpt_dir: PathText | None = Section.REWARDS.flag(
+    reward_model_ckpt_dir: PathText | None = Section.REWARD_MODEL.flag(
         None,
-        "A reward model: one from `rota reward`, Meta shards with a v_head, or any Hugging Face sequence classifier. "
-        "Default: the reward is --reward_fn, else the grader of --task.",
+        "A reward model. Give a checkpoint from `rota reward`, any Hugging Face sequence classifier, or shards in "
+        "Meta's format that have a v_head. Default: no reward model.",
         by_content=True,
     )
-    reward_model_config_file: PathText | None = Section.REWARDS.flag(
-        None, "The reward model's params.json or config.json. Default: the one beside the weights.", by_content=True
+    reward_model_config_file: PathText | None = Section.REWARD_MODEL.flag(
+        None, "The reward model's config.json or params.json. Default: the file beside the weights.", by_content=True
     )
-    reward_pooling: Annotated[Pooling, Lowercase] | None = Section.REWARDS.flag(
+    reward_pooling: Annotated[Pooling, Lowercase] | None = Section.REWARD_MODEL.flag(
         None,
-        "How a reward model's token scores become a reward: last, mean, or dense (each token gets its own). "
-        "Default: as it was trained, which is mean for Meta shards and last for Hugging Face models.",
+        "How the reward model's scores for the tokens become a reward. last takes the last token's score, mean "
+        "takes their mean, and dense gives each token its own score. Default: the way the model was trained, which "
+        "is last for Hugging Face models and mean for Meta's format.",
     )
-    reward_label: Annotated[str, BeforeValidator(str)] | None = Section.REWARDS.flag(
-        None, "For a classifier with several classes: the name or number of the one whose probability is the reward."
+    reward_label: Annotated[str, BeforeValidator(str)] | None = Section.REWARD_MODEL.flag(
+        None,
+        "If the reward model is a classifier with several classes, the reward is the probability of this class. "
+        "Give its name or its number.",
     )
-    reward_model_weight: Factor = Section.REWARDS.flag(
+    reward_model_weight: Factor = Section.REWARD_MODEL.flag(
         1.0, "The reward model's weight in the sum of rewards.", "changeable"
     )
     reward_fn_weight: Weights = Section.REWARDS.flag(
-        1.0, "Each reward function's weight in the sum of rewards, as in 1,0.5.", "changeable", repeatable=True
+        1.0, "The weight of each reward function in the sum of rewards, as in 1,0.5.", "changeable", repeatable=True
     )
     env_weight: Factor = Section.REWARDS.flag(1.0, "The environment's weight in the sum of rewards.", "changeable")
     grader_weight: Factor | None = Section.REWARDS.flag(
-        None, "The grader's weight in the sum of rewards. Default: 1 if it is the only source, else 0.", "changeable"
-    )
-    reward_scaling: Annotated[Literal["standard", "none"], Lowercase] = Section.REWARDS.flag(
-        "standard",
-        "standard shifts and scales a reward model's scores to mean 0 and deviation 1, as measured in the "
-        "first round, and the critic's head with them; none leaves both alone.",
+        None,
+        "The grader's weight in the sum of rewards. Default: 1 if there is no other source of reward. Otherwise it "
+        "is 0, and the grader is used only for evaluation.",
+        "changeable",
     )
     truncation_penalty: NonNegativeFactor = Section.REWARDS.flag(
-        0.0, "Taken off the score of a response that was cut off.", "changeable"
+        0.0, "This is subtracted from the reward of a response that was cut off at the length limit.", "changeable"
     )
     overlong_buffer: Count | None = Section.REWARDS.flag(
         None,
-        "Penalise a response that comes within this many tokens of the length limit, by up to 1 at the limit, as DAPO "
-        "does. Default: no such penalty.",
+        "Penalise a response that ends within this many tokens of the length limit, as DAPO does. The penalty rises "
+        "from 0 to 1 at the limit. Default: no such penalty.",
         "changeable",
     )
 

@@ -18,29 +18,34 @@ from rota.config.values import (
 class RunFlags(DataFlags):
     """What the training loop and the checkpoint manager need to know."""
 
-    epochs: Count = Section.RUN.flag(1, "Passes over the training file.", "free")
+    epochs: Count = Section.RUN.flag(1, "The number of passes over the training file.", "free")
     max_rounds: Count | None = Section.RUN.flag(
         None,
-        "End the run after this many rounds. Without --epochs, it takes as many epochs as that needs. "
-        "Default: no limit.",
+        "End the run after this many rounds. If you do not give --epochs, the run takes as many epochs as it needs "
+        "for them. Default: no limit.",
         "free",
     )
     eval_every: Count | None = Section.RUN.flag(
-        None, "Also evaluate after every this many rounds. Default: only after epochs.", "free"
+        None, "Also evaluate after every this many rounds. Default: only before training and after each epoch.", "free"
     )
-    report_to: Sinks | None = Section.RUN.flag(
-        None, "Also log to tensorboard, wandb, or both with a comma. Default: neither.", "free"
+    report_to: Sinks | None = Section.OUTPUT.flag(
+        None,
+        "Also send the metrics to tensorboard, to wandb, or to both, as in tensorboard,wandb. Default: neither.",
+        "free",
     )
     max_time: Seconds | None = Section.RUN.flag(
         None,
-        "Stop after this long, ready to resume: seconds, or as in 90m, 1h30m or 1:30:00. Default: no limit.",
+        "Stop after this long, in a state from which the same command resumes. Give seconds, or a time such as 90m, "
+        "1h30m or 1:30:00. Default: no limit.",
         "free",
     )
-    keep_last: Count | None = Section.RUN.flag(
-        None, "Keep only this many of the run's newest epoch-<k> folders. Default: all.", "free"
+    keep_last: Count | None = Section.OUTPUT.flag(
+        None, "Keep only this many of the newest epoch-<k> checkpoints. Default: all are kept.", "free"
     )
     allow_changes: Names | None = Section.RUN.flag(
-        None, "Settings that may differ from those of the run that is resumed, as in lr,kl_coef. Default: none.", "free"
+        None,
+        "When a run resumes, allow these settings to differ from those that it had, as in lr,kl_coef. Default: none.",
+        "free",
     )
 
     def total_rounds(self, rounds_per_epoch: int) -> int:

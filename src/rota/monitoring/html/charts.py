@@ -47,6 +47,7 @@ class Trace:
     """One series of a chart, ready to draw."""
 
     name: str
+    number: int  # from 1, among all series with or without readings; it chooses the colour
     line: str  # the points of an SVG polyline
     band: str  # the points of an SVG polygon, or empty if the readings have no range
     dots: list[Dot]
@@ -65,12 +66,13 @@ class Chart:
 
 
 def line_chart(
-    title: str, note: str, series: Mapping[str, Sequence[Reading]], *, is_share: bool = False
+    title: str, note: str, series: Mapping[str, Sequence[Reading]], *, is_share: bool = False, x_name: str = "Round"
 ) -> Chart | None:
     """Lay out a chart with one line for each named series, or return None if there is nothing to draw.
 
     With `is_share`, the values are fractions between 0 and 1, and are shown as percentages.
     """
+    numbers = {name: number for number, name in enumerate(series, 1)}
     series = {name: readings for name, readings in series.items() if readings}
     if not series:
         return None
@@ -93,7 +95,7 @@ def line_chart(
         return f"{value:.1%}" if is_share else brief(value)
 
     def dot(reading: Reading) -> Dot:
-        label = f"Round {reading.round:.0f}: {show(reading.value)}"
+        label = f"{x_name} {reading.round:.0f}: {show(reading.value)}"
         if reading.low < reading.high:
             label += f" ({show(reading.low)} to {show(reading.high)})"
         return Dot(x(reading.round), y(reading.value), y(reading.low), y(reading.high), label)
@@ -107,7 +109,7 @@ def line_chart(
             lower_edge = [f"{x(reading.round)},{y(reading.low)}" for reading in reversed(shown)]
             band = " ".join(upper_edge + lower_edge)
         dots = [dot(reading) for reading in shown] if len(shown) <= _MAX_DOTS else []
-        return Trace(name, line, band, dots)
+        return Trace(name, numbers[name], line, band, dots)
 
     stride = max(1, round(_tick_step(round_span / 5))) if round_span > 0 else 1
     tick_rounds = range(math.ceil(first_round / stride) * stride, int(last_round) + 1, stride)

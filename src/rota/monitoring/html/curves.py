@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from statistics import fmean
 
 from rota.monitoring.health import Line, finite_value
@@ -35,7 +36,6 @@ _OPTIMISATION: list[_Curve] = [
 ]
 _SCHEDULES: list[_Curve] = [("Learning rate", "The actor's", {"": "lr"}), ("KL weight", "--kl_coef", {"": "kl_coef"})]
 _HELD_OUT: list[_Curve] = [
-    ("Held-out reward", "Mean over greedy answers", {"": "reward_mean"}),
     ("Held-out KL to the teacher", "Per token of sampled answers", {"": "teacher_kl"}),
     ("Held-out KL", "From the reference, per token", {"": "kl"}),
     ("Held-out length", "Mean tokens", {"": "response_length"}),
@@ -81,11 +81,8 @@ def learning_charts(metrics: Sequence[Line]) -> list[Chart]:
     parts = {kind: f"reward_{kind}" for kind in sorted(KINDS) if readings(metrics, f"reward_{kind}")}
     if len(parts) > 1:
         traces.update(parts)
-    logged = dict.fromkeys(key.removeprefix("reward_") for line in metrics for key in line if key.startswith("reward_"))
-    names = [name for name in logged if name not in (*KINDS, "mean", "std")]
-    functions = [(name, "This reward function's mean, before its weight", {"": f"reward_{name}"}) for name in names]
     reward = "Reward", "Mean, before the KL penalty", traces
-    curves = [reward, *(functions if len(functions) > 1 else []), *_LEARNING]
+    curves = [reward, *_function_curves(metrics), *_LEARNING]
     if any(line.get("tool_calls") for line in metrics):
         curves.append(("Tool calls", "Mean per episode", {"all": "tool_calls", "failed": "tool_errors"}))
     if unscored := {name: key for name, key in _UNSCORED.items() if any(line.get(key) for line in metrics)}:
@@ -113,15 +110,38 @@ def ungraded_charts(evaluations: Sequence[Line]) -> list[Chart]:
     return _charts(evaluations, _HELD_OUT)
 
 
-def accuracy_chart(evaluations: Sequence[Line]) -> Chart | None:
-    """Return the chart of held-out accuracy with its confidence intervals, or None if no evaluation has one."""
-    points = []
-    for line in evaluations:
-        if (accuracy := finite_value(line, "accuracy")) is not None:
-            low = finite_value(line, "accuracy_low")
-            high = finite_value(line, "accuracy_high")
-            points.append(Reading(line["round"], accuracy, accuracy if low is None else low, high or accuracy))
-    return line_chart("Accuracy", "Greedy answers by round, with 95% intervals", {"": points}, is_share=True)
+def held_out_chart(measure: str | None, evaluations: Mapping[str, Sequence[Line]]) -> Chart | None:
+    """Return the chart of the held-out accuracy or reward with its intervals. It has a trace for each named run."""
+    if measure is None:
+        return None
+    series = {name: _with_intervals(lines, measure) for name, lines in evaluations.items()}
+    title = "Accuracy" if measure == "accuracy" else "Held-out reward"
+    return line_chart(title, "Greedy answers by round, with 95% intervals", series, is_share=measure == "accuracy")
+
+
+def overlaid_charts(runs: Mapping[str, Sequence[Line]]) -> list[Chart]:
+    """Return a chart for each metric that any of the named runs has logged, with a trace for each run."""
+    every_line = [line for metrics in runs.values() for line in metrics]
+    reward = "Reward", "Mean, before the KL penalty", {"": "reward_mean"}
+    curves = [reward, *_function_curves(every_line), *_LEARNING, *_OPTIMISATION, *_COSTS]
+    charts = []
+    for title, note, keys in curves:
+        name, key = next(iter(keys.items()))
+        series = {run: readings(metrics, key) for run, metrics in runs.items()}
+        charts.append(line_chart(title, f"{note} ({name})" if name else note, series, is_share=key in _SHARES))
+    return [chart for chart in charts if chart]
+
+
+def reward_by_responses(runs: Mapping[str, Sequence[Line]]) -> Chart | None:
+    """Return the chart of the runs' rewards by the responses sampled so far, which is fair to rounds of any size."""
+    series = {}
+    for name, metrics in runs.items():
+        totals = accumulate(finite_value(line, "samples") or 0 for line in metrics)
+        lines = [{**line, "round": total} for line, total in zip(metrics, totals, strict=True)]
+        series[name] = readings(lines, "reward_mean")
+    return line_chart(
+        "Reward by responses", "Mean, by the number of responses sampled so far", series, x_name="Response"
+    )
 
 
 def phase_costs(metrics: Sequence[Line]) -> list[PhaseCost]:
@@ -137,6 +157,26 @@ def phase_costs(metrics: Sequence[Line]) -> list[PhaseCost]:
         for name in seconds | memory
         if name != "total"
     ]
+
+
+def _function_curves(metrics: Sequence[Line]) -> list[_Curve]:
+    """Return a curve for each reward function, if there are several."""
+    logged = dict.fromkeys(key.removeprefix("reward_") for line in metrics for key in line if key.startswith("reward_"))
+    names = [name for name in logged if name not in (*KINDS, "mean", "std")]
+    functions: list[_Curve] = [
+        (name, "This reward function's mean, before its weight", {"": f"reward_{name}"}) for name in names
+    ]
+    return functions if len(functions) > 1 else []
+
+
+def _with_intervals(evaluations: Sequence[Line], key: str) -> list[Reading]:
+    points = []
+    for line in evaluations:
+        if (value := finite_value(line, key)) is not None:
+            low = finite_value(line, f"{key}_low")
+            high = finite_value(line, f"{key}_high")
+            points.append(Reading(line["round"], value, value if low is None else low, value if high is None else high))
+    return points
 
 
 def _by_phase(metrics: Sequence[Line], key: str) -> dict[str, list[float]]:

@@ -3,12 +3,41 @@
 import contextlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rota.monitoring.health import Line
+from rota.monitoring.health import Line, finite_value
+from rota.monitoring.metrics import on_same_questions
+
+# Says what a run's task is. `rota demo` writes it, since its questions have no file to be named after.
+ABOUT_FILE = "about.json"
 
 _MAX_ROLLOUT_BYTES = 4_000_000
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The evaluations of a run that asked the same questions as its newest one."""
+
+    evaluations: list[Line]
+    measure: str | None  # the key that they are judged by: accuracy, or else reward_mean
+    left_out: int  # the number of other evaluations
+
+
+def read_held_out(log_dir: Path, metrics: Sequence[Line]) -> HeldOut:
+    logged = read_evaluations(log_dir, metrics)
+    evaluations = on_same_questions(logged, logged[-1]) if logged else []
+    left_out = len(logged) - len(evaluations)
+    for measure in "accuracy", "reward_mean":
+        if measured := [line for line in evaluations if finite_value(line, measure) is not None]:
+            return HeldOut(measured, measure, left_out)
+    return HeldOut(evaluations, None, left_out)
+
+
+def read_about(log_dir: Path) -> dict[str, Any]:
+    about = _read_json(log_dir / ABOUT_FILE)
+    return about if isinstance(about, dict) else {}
 
 
 def read_settings(log_dir: Path) -> dict[str, Any]:

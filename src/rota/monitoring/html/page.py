@@ -1,30 +1,21 @@
-"""Renders the report. All text reaches the page through the Jinja template, which escapes it."""
+"""The report on one run."""
 
-import base64
-import hashlib
-import json
-import re
-from collections.abc import Mapping, Sequence
-from importlib.resources import files
-from pathlib import Path, PurePosixPath
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from rota.data.tokenizers import Tokenizer
-from rota.monitoring.health import Line, Symptom, check_health, finite_value
+from rota.monitoring.comparison import compare, compare_scores, pair_by_question
+from rota.monitoring.health import Line, Symptom, check_health
 from rota.monitoring.html import curves, episodes, folder, tokens
-from rota.monitoring.html.charts import brief
-from rota.monitoring.html.comparison import compare
-from rota.monitoring.metrics import on_same_questions
+from rota.monitoring.html.rendering import render
+from rota.monitoring.settings import shareable, what_is_graded
 
 # How many rollouts are shown from the newest round and from the first.
 _NEWEST_ROLLOUTS = 4
 _FIRST_ROLLOUTS = 2
-_OUTPUT_DIR_FLAGS = ("log_dir", "actor_save_dir", "critic_save_dir")
-_PATH_FLAG = re.compile(r".*_(dir|file|path|ckpt|fn)|chat_template|env|tools")
-# Lone surrogates cannot be written as UTF-8, and a browser hides or drops control characters.
-_UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
+_HELD_OUT_ANSWERS = 10
 
 
 def render_report(log_dir: Path, tokenizer: Tokenizer | None) -> str:
@@ -34,11 +25,11 @@ def render_report(log_dir: Path, tokenizer: Tokenizer | None) -> str:
     """
     settings = folder.read_settings(log_dir)
     metrics = [curves.with_derived(line) for line in folder.read_metrics(log_dir)]
-    style = (files(__package__) / "templates" / "style.css").read_text(encoding="utf-8")
-    page = _TEMPLATES.get_template("page.html.jinja").render(
-        style=style,
-        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-        settings=_shareable(settings),
+    return render(
+        "page.html.jinja",
+        settings=shareable(settings),
+        what_is_graded=what_is_graded(settings),
+        about=folder.read_about(log_dir),
         metrics=metrics,
         warnings=_warnings(check_health(metrics, settings)),
         learning_charts=curves.learning_charts(metrics),
@@ -48,13 +39,6 @@ def render_report(log_dir: Path, tokenizer: Tokenizer | None) -> str:
         **_held_out(log_dir, metrics),
         **_rollouts(log_dir, metrics, tokenizer),
     )
-    return _UNSHOWABLE.sub(_visible_symbol, page)
-
-
-def _visible_symbol(match: re.Match[str]) -> str:
-    """Return the Unicode control picture for a character below the space, and the replacement character otherwise."""
-    character = match[0]
-    return chr(0x2400 + ord(character)) if character < " " else "\ufffd"
 
 
 def _warnings(symptoms: Sequence[Symptom]) -> list[list[Symptom]]:
@@ -67,19 +51,20 @@ def _warnings(symptoms: Sequence[Symptom]) -> list[list[Symptom]]:
 
 def _held_out(log_dir: Path, metrics: Sequence[Line]) -> dict[str, Any]:
     """Return the template's variables for the evaluations that asked the same questions as the newest one."""
-    logged = folder.read_evaluations(log_dir, metrics)
-    evaluations = on_same_questions(logged, logged[-1]) if logged else []
-    graded = [line for line in evaluations if finite_value(line, "accuracy") is not None]
-    comparison = None
-    if len(graded) > 1:
-        comparison = compare(folder.read_results(log_dir, graded[0]), folder.read_results(log_dir, graded[-1]))
+    held_out = folder.read_held_out(log_dir, metrics)
+    evaluations = held_out.evaluations
+    newest = folder.read_results(log_dir, evaluations[-1]) if evaluations else []
+    first = folder.read_results(log_dir, evaluations[0]) if len(evaluations) > 1 else []
+    is_graded = held_out.measure == "accuracy"
+    answers = pair_by_question(first, newest) if first else ((None, result) for result in newest)
     return {
         "evaluations": evaluations,
-        "left_out": len(logged) - len(evaluations),
-        "graded": graded,
-        "comparison": comparison,
-        "accuracy_chart": curves.accuracy_chart(graded),
-        "ungraded_charts": [] if graded else curves.ungraded_charts(evaluations),
+        "left_out": held_out.left_out,
+        "measure": held_out.measure,
+        "comparison": compare(first, newest) if is_graded else compare_scores(first, newest, "reward"),
+        "answers": list(islice(answers, _HELD_OUT_ANSWERS)),
+        "held_out_chart": curves.held_out_chart(held_out.measure, {"": evaluations}),
+        "ungraded_charts": [] if is_graded else curves.ungraded_charts(evaluations),
     }
 
 
@@ -106,51 +91,3 @@ def _rollouts(log_dir: Path, metrics: Sequence[Line], tokenizer: Tokenizer | Non
         "scales": scales,
         "has_tokenizer": tokenizer is not None,
     }
-
-
-def _shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings to show. The page may be shared, so an absolute path is cut down to its last name."""
-
-    def shortened(flag: str, value: Any) -> Any:
-        is_absolute = isinstance(value, str) and value.startswith("/") and _PATH_FLAG.fullmatch(flag)
-        return f"\u2026/{PurePosixPath(value).name}" if is_absolute else value
-
-    given = {flag: value for flag, value in settings.items() if value is not None and flag not in _OUTPUT_DIR_FLAGS}
-    return {flag: shortened(flag, value) for flag, value in given.items()}
-
-
-def _clip(value: Any, max_chars: int) -> str:
-    """Shorten a long text to its first and last characters, `max_chars` in all.
-
-    The end is kept because a prompt's question and a response's answer often come last.
-    """
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= max_chars else f"{text[: max_chars // 2]} [\u2026] {text[-max_chars // 2 :]}"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.3g} s" if seconds >= 0.01 else "< 0.01 s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def _show(line: Line, key: str, style: str = "") -> str:
-    """Format the metric `key` with the format spec `style`, or with `brief` by default. A missing one is a dash."""
-    value = finite_value(line, key)
-    if value is None:
-        return "\u2013"
-    return format(value, style) if style else brief(value)
-
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    autoescape=True,
-    auto_reload=False,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters.update(brief=brief, clip=_clip, duration=_duration, figure=finite_value, show=_show, styled=format)
-_TEMPLATES.filters["transcript"] = episodes.transcript
-_TEMPLATES.filters["split_at_flags"] = re.compile(r"(--\w+)").split
-_TEMPLATES.globals["readings"] = curves.readings

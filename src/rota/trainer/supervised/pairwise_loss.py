@@ -12,9 +12,9 @@ from torch.nn.functional import softplus
 from rota.engine.context import Context
 from rota.engine.forward import hidden_states
 from rota.engine.step import MicroBatch, Objective
+from rota.estimates import wilson_interval
 from rota.model.decoder import Decoder
 from rota.model.packing import pack
-from rota.rollout.evaluation import wilson_interval
 from rota.trainer.supervised.task import Sides, Text
 
 

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from statistics import NormalDist
+from statistics import fmean
 
-from rota.monitoring.health import Line
+from rota.estimates import Z_95, mean_interval
+from rota.monitoring.health import Line, finite_value
 
 
 class Fault(Enum):
@@ -21,11 +22,11 @@ class Fault(Enum):
 
 @dataclass(frozen=True)
 class Change:
-    """A question that exactly one of the two evaluations got right, with its result in each."""
+    """A question on which one of the two evaluations did better than the other, with its result in each."""
 
     before: Line
     after: Line
-    fault: Fault
+    fault: Fault | None = None  # if the answers are graded
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Comparison:
     @property
     def net(self) -> int:
         return len(self.gained) - len(self.lost)
+
+    @property
+    def difference(self) -> float:
+        """The change in accuracy."""
+        return self.net / self.questions
 
     @property
     def net_by_form(self) -> int:
@@ -69,6 +75,10 @@ class Comparison:
         return min(1.0, 2 * tail)
 
     @property
+    def is_significant(self) -> bool:
+        return self.p_value < 0.05
+
+    @property
     def interval(self) -> tuple[float, float]:
         """The 95% confidence interval of the change in accuracy.
 
@@ -76,15 +86,50 @@ class Comparison:
         """
         count = self.questions + 2
         changed = len(self.gained) + len(self.lost) + 1
-        margin = NormalDist().inv_cdf(0.975) * math.sqrt(changed - self.net**2 / count)
+        margin = Z_95 * math.sqrt(changed - self.net**2 / count)
         low = max(-1.0, (self.net - margin) / count)
         high = min(1.0, (self.net + margin) / count)
         return low, high
 
 
+@dataclass(frozen=True)
+class ScoreComparison:
+    """The paired comparison of a number, such as the reward, over the questions that have it in both evaluations."""
+
+    questions: int
+    gained: list[Change]  # the largest first
+    lost: list[Change]
+    difference: float  # the mean change
+    interval: tuple[float, float] | None  # the 95% interval of that mean; None if there are too few questions
+
+    @property
+    def is_significant(self) -> bool:
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+
+
+def compare_scores(before: Sequence[Line], after: Sequence[Line], key: str) -> ScoreComparison | None:
+    """Compare the number `key` of two evaluations' results, or return None if no question has it in both."""
+    changes = [
+        (new[key] - old[key], Change(old, new))
+        for old, new in pair_by_question(before, after)
+        if finite_value(old, key) is not None and finite_value(new, key) is not None
+    ]
+    if not changes:
+        return None
+    changes.sort(key=lambda pair: -abs(pair[0]))
+    differences = [difference for difference, _ in changes]
+    return ScoreComparison(
+        questions=len(changes),
+        gained=[change for difference, change in changes if difference > 0],
+        lost=[change for difference, change in changes if difference < 0],
+        difference=fmean(differences),
+        interval=mean_interval(differences),
+    )
+
+
 def compare(before: Sequence[Line], after: Sequence[Line]) -> Comparison | None:
     """Compare two evaluations' results, or return None if they have no graded question in common."""
-    pairs = list(_pairs(before, after))
+    pairs = [pair for pair in pair_by_question(before, after) if all(isinstance(r.get("correct"), bool) for r in pair)]
     if not pairs:
         return None
     answered = [(old, new) for old, new in pairs if _is_answered(old) and _is_answered(new)]
@@ -97,17 +142,16 @@ def compare(before: Sequence[Line], after: Sequence[Line]) -> Comparison | None:
     )
 
 
-def _pairs(before: Sequence[Line], after: Sequence[Line]) -> Iterator[tuple[Line, Line]]:
-    """Yield the (before, after) results of each question that both evaluations graded.
+def pair_by_question(before: Sequence[Line], after: Sequence[Line]) -> Iterator[tuple[Line, Line]]:
+    """Yield the (before, after) results of each question that both evaluations asked.
 
     Results are matched by question and not by position, which works even if the data file changed between them.
     """
     waiting: defaultdict[str, deque[Line]] = defaultdict(deque)
     for old in before:
-        if isinstance(old.get("correct"), bool):
-            waiting[_question(old)].append(old)
+        waiting[_question(old)].append(old)
     for new in after:
-        if isinstance(new.get("correct"), bool) and (same := waiting[_question(new)]):
+        if same := waiting[_question(new)]:
             yield same.popleft(), new
 
 
