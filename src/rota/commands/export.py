@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from rota.checkpointing.model_card import CARD_FILE, ModelCard
+from rota.checkpointing.origin import find_origin
 from rota.config.export import ExportConfig
 from rota.data.tokenizer_loading import add_hugging_face_form
 from rota.data.tokenizers import Tokenizer
@@ -26,6 +28,7 @@ from rota.weights.huggingface import write_generation_config, write_hugging_face
 from rota.weights.merging import merged
 from rota.weights.meta_writer import meta_params, write_meta
 from rota.weights.peft import TEXT_MODEL, write_adapter
+from rota.weights.publishing import check_login, push
 
 _PROBE_TEXT = (
     "What is 8 + 6? The answer is 14. A train leaves at noon and covers 120 km in two hours, so its speed is 60 km "
@@ -46,11 +49,15 @@ def export(config: ExportConfig) -> None:
         if out_dir.resolve() == Path.cwd() or out_dir.resolve().is_mount():
             raise RotaError(f"--out_dir {out_dir} cannot be replaced in one step. Name a new folder inside it.")
         job = _Export.open(config)
+        card = job.card()
+    if config.push_to_hub:
+        check_login()
     notes: list[str] = []
 
     def write_and_check(draft: Path) -> None:
         draft.mkdir()
         job.write(draft)
+        (draft / CARD_FILE).write_text(card.text(), encoding="utf-8", errors="backslashreplace")
         if config.format == "hf" and not add_hugging_face_form(draft, _PROBE_TEXT):
             logger.warning(
                 "transformers would read this tokenizer.model otherwise than SentencePiece does. Use the latter."
@@ -60,7 +67,15 @@ def export(config: ExportConfig) -> None:
             out_dir.resolve().rmdir()  # which fails if something has been put there since
 
     atomic.write(out_dir.resolve(), write_and_check)
-    logger.info("\n".join([f"Exported to {out_dir}.", *notes, *job.caveats()]))
+    logger.info("\n".join([f"Exported to {out_dir}, with a model card in {CARD_FILE}.", *notes, *card.notes]))
+    if job.manifest.run_id and not card.origin:
+        logger.warning(
+            "The model card has no recipe and no results, because the run's folder was not found. Give --run_dir."
+        )
+    if config.push_to_hub:
+        if config.format == "peft" and not job.base.location.revision:
+            logger.warning(f"The adapter names its base as {job.base.location.name}, which other machines lack.")
+        logger.info(f"Uploaded to {push(out_dir, config.push_to_hub, private=config.private)}")
 
 
 @dataclass(frozen=True)
@@ -160,7 +175,26 @@ class _Export:
                 )
         return notes
 
-    def caveats(self) -> list[str]:
+    def card(self) -> ModelCard:
+        config = self.config
+        run_dir = Path(config.run_dir) if config.run_dir else None
+        origin = find_origin(self.source.folders[0], self.manifest.run_id, run_dir)
+        base = self.source.base.location.name
+        base_is_on_hub = self.source.base.location.revision is not None
+        if origin and not self.adapter.loras:  # all weights were trained, so only the run knows where it started
+            base = origin.start
+            base_is_on_hub = base in origin.hub_models
+        return ModelCard(
+            name=config.push_to_hub or Path(config.out_dir).resolve().name,
+            format=config.format,
+            base=base,
+            base_is_on_hub=base_is_on_hub,
+            is_policy=self.adapter.head is None,
+            origin=origin,
+            notes=self._caveats(),
+        )
+
+    def _caveats(self) -> list[str]:
         """Return notes on what another program will do differently from Rota."""
         head = self.adapter.head
         prompting = self.manifest.prompting

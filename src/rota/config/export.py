@@ -1,8 +1,9 @@
 """The config of `rota export`."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from rota.config.flags import Section
 from rota.config.groups.data import PromptFlags
@@ -10,23 +11,45 @@ from rota.config.groups.model import ModelFlags
 from rota.config.values import Count, Dtype, Lowercase, ModelFolder, PathText
 
 
+def _repository(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*/\w([\w.-]*\w)?", name, re.ASCII):
+        raise ValueError("should name a repository as OWNER/NAME")
+    return name
+
+
 class ExportConfig(ModelFlags):
     """Every flag of `rota export`."""
 
-    out_dir: ModelFolder = Section.OUTPUT.flag(..., "The folder to make. It must be new or empty.")
+    out_dir: ModelFolder = Section.OUTPUT.flag(..., "The folder to write. It must be new or empty.")
     format: Annotated[Literal["hf", "peft", "meta"], Lowercase] = Section.OUTPUT.flag(
-        "hf", "hf (a merged Hugging Face model), peft (an adapter), or meta (merged shards for llama-rlhf)."
+        "hf",
+        "hf writes a Hugging Face model with the adapter merged into it. peft writes only the adapter. meta writes "
+        "the merged model in Meta's format.",
     )
-    shards: Count = Section.OUTPUT.flag(1, "The number of Meta shards.")
+    shards: Count = Section.OUTPUT.flag(1, "The number of files that --format meta splits the weights into.")
     dtype: Dtype = Section.OUTPUT.flag(
-        "auto", "The type of merged weights: auto (as the base is stored), fp32, bf16 or fp16."
+        "auto",
+        "The number type of the merged weights: auto, fp32, bf16 or fp16. auto takes the type in which the base "
+        "model is stored.",
     )
     tokenizer_path: PathText | None = Section.MODELS.flag(
         None, str(PromptFlags.model_fields["tokenizer_path"].description)
     )
+    run_dir: PathText | None = Section.MODELS.flag(
+        None,
+        "The folder of the run that wrote the checkpoint, from which the model card gets the recipe and the results. "
+        "Default: the run's folder is found if the checkpoint lies inside it.",
+    )
+    push_to_hub: Annotated[str, AfterValidator(_repository)] | None = Section.OUTPUT.flag(
+        None, "Upload the export to this repository of the Hugging Face hub, given as OWNER/NAME. Default: no upload."
+    )
+    private: bool = Section.OUTPUT.flag(
+        True, "Whether a repository that --push_to_hub creates is private. One that exists keeps its visibility."
+    )
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
+        self._refuse_without("push_to_hub", "private")
         if self.shards > 1 and self.format != "meta":
             raise ValueError("--shards is for --format meta. Leave it out.")
         if self.format == "peft" and self.dtype not in ("auto", "fp32"):
