@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
 from rota.cli.main import main
+from tests.monitoring.folders import text_of
 from tests.support.checkpoints import read_lines
 from tests.support.runs import rollouts
 
@@ -14,7 +17,15 @@ def test_the_demo_takes_train_flags_and_never_reuses_a_folder(tmp_path, actor_di
     before, after = read_lines(tmp_path / "runs/demo-2/evaluations.jsonl")
     assert f"Held-out accuracy: {before['accuracy']:.1%} before, {after['accuracy']:.1%} after" in out
     assert out.count("    before  ") == out.count("    after   ") == 4
-    assert "not arithmetic" in out
+    assert "not arithmetic" in " ".join(out.split())
+    (baseline,) = (json.loads(path.read_text()) for path in (tmp_path / "runs/demo-2/baseline").glob("summary-*"))
+    assert (baseline["model"], baseline["records"]) == (str(actor_dir), 150)
+    assert (baseline["settings"]["chat_template"], baseline["settings"]["max_new_tokens"]) == ("auto", 2)
+    assert f"The fair baseline is {baseline['accuracy']:.1%}" in out
+    page = text_of((tmp_path / "runs/demo-2/report.html").read_text())
+    assert "the demo's arithmetic questions · graded by the final number" in page
+    assert f"Fair baseline {baseline['accuracy']:.1%}" in page
+    assert "gsm8k" not in page.partition("Settings")[0]
     assert "The adapter is in runs/demo-2/actor/epoch-1" in out
     assert (tmp_path / "runs/demo-2/actor/epoch-1/adapter_model.safetensors").is_file()
 

@@ -1,30 +1,48 @@
 """`rota demo`: a few minutes of PPO on arithmetic questions or a guessing game, which the package makes itself."""
 
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from rota.commands.detached import run_detached
+from rota.commands.evaluate import evaluate
+from rota.commands.report import write_report
 from rota.commands.train import run_train
 from rota.config import demo
 from rota.config.colossal import DetachedJob
 from rota.config.detached import DetachedConfig
+from rota.config.evaluate import EvaluateConfig
+from rota.config.report import ReportConfig
+from rota.config.resolve import resolve
 from rota.config.train import TrainConfig
 from rota.data.arithmetic import CHATML_TEMPLATE, arithmetic_questions
 from rota.environments import guessing_game
-from rota.log import logger
+from rota.log import is_first_rank, logger
 from rota.monitoring.html import REPORT_FILE
+from rota.monitoring.html.folder import ABOUT_FILE
+from rota.parallel.mesh import world_size
+from rota.run_dir import atomic
 from rota.run_dir.paths import unused_log_dir
 from rota.stopping import StopWatcher
 from rota.trainer.result import TrainResult
 
 _SHOWN_ANSWERS = 4
 _BETWEEN_SHOWN_GAMES = 11  # so that they differ in both their range and their secret
-_TASK_NOTES: dict[Any, str] = {
-    demo.BUILT_IN_TRAINING_SET: "What the model learns here is to answer at once and stop, not arithmetic:\n"
-    "an answer that is cut off counts as wrong, even if it holds the right number.",
-    demo.TRAINING_GAMES: f"A player who ignores the hints wins at most {guessing_game.BLIND_WIN_RATE:.1%} of "
-    "these games. Training never saw their numbers.",
+_BASELINE_DIR = "baseline"
+_BASELINE_FLAGS = ("label_file", "task", "max_new_tokens", "device", "dtype", "quant_bits", "quant_group_size")
+# What the report and the model card say of each built-in set of held-out records.
+_ABOUT: dict[Any, dict[str, Any]] = {
+    demo.BUILT_IN_HELD_OUT_SET: {
+        "task": "the demo's arithmetic questions",
+        "note": "The questions are like 'What is 8 + 6?', and are no benchmark. The model learns to answer at once and "
+        "stop, not arithmetic: an answer that is cut off counts as wrong, even if it holds the right number.",
+    },
+    demo.HELD_OUT_GAMES: {
+        "task": "the demo's guessing game",
+        "note": f"A player who ignores the hints wins at most {guessing_game.BLIND_WIN_RATE:.1%} of these games. "
+        "Training never saw their numbers.",
+    },
 }
 
 
@@ -42,22 +60,43 @@ def run_demo(config: TrainConfig, watcher: StopWatcher) -> None:
         demo.UNUSED_GAME_LOG_DIR: unused_log_dir("runs/game", last_results),
     }
     supplied = {flag: built_in[value] for flag, value in config if isinstance(value, str) and value in built_in}
-    task = config.train_file if "train_file" in supplied else None
+    about = _ABOUT[config.label_file] if "label_file" in supplied else {}
     config = config.model_copy(update=supplied)
     result = (
         run_detached(DetachedJob(config), watcher) if isinstance(config, DetachedConfig) else run_train(config, watcher)
     )
-    if result.finished:
-        logger.info(_closing_message(result, _TASK_NOTES.get(task)))
+    if not result.finished:
+        return
+    if about and config.task and "chat_template" in supplied and world_size() == 1:
+        about = _with_fair_baseline(about, config)
+    if about and is_first_rank():
+        atomic.write_json(result.log_dir / ABOUT_FILE, about)
+        write_report(resolve(ReportConfig, {"log_dir": [result.log_dir]}))
+    logger.info(_closing_message(result, about.get("note")))
 
 
-def _closing_message(result: TrainResult, task_note: str | None) -> str:
+def _with_fair_baseline(about: dict[str, Any], config: TrainConfig) -> dict[str, Any]:
+    """Add what the untrained model scores in its own chat template, in which it may do better than in the demo's."""
+    logger.info("\nFor a fair baseline, the untrained model now answers in its own chat template.")
+    flags = {flag: getattr(config, flag) for flag in _BASELINE_FLAGS}
+    flags |= {"ckpt_dir": config.actor_ckpt_dir, "log_dir": Path(config.log_dir) / _BASELINE_DIR}
+    flags |= {"config_file": config.actor_config_file, "tokenizer_path": config.tokenizer_path}
+    accuracy = evaluate(resolve(EvaluateConfig, flags)).summary["accuracy"]
+    note = (
+        f"The fair baseline is {accuracy:.1%}, which the untrained model scores in its own chat template. "
+        "The demo trains and evaluates in a shorter template."
+    )
+    return about | {"baseline": accuracy, "note": f"{note} {about['note']}"}
+
+
+def _closing_message(result: TrainResult, note: str | None) -> str:
     lines = [""]
     if result.evaluations and "accuracy" in result.evaluations[0]:
         lines += _comparison(result.log_dir, result.evaluations[0], result.evaluations[-1])
-    if task_note:
-        lines += [task_note, ""]
+    if note:
+        lines += [textwrap.fill(note, 110), ""]
     lines.append(f"The adapter is in {result.actor_dir}. PEFT's PeftModel.from_pretrained loads it.")
+    lines.append(f"To try it beside the untrained model: rota chat --ckpt_dir {result.actor_dir} --compare base")
     return "\n".join([*lines, f"Open {result.log_dir / REPORT_FILE} in a browser for the curves and the rollouts."])
 
 
