@@ -3,8 +3,9 @@
 import base64
 import contextlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.support.loopback import serving
 
 TOKEN = "hf_for_the_stand_in"
 
@@ -61,12 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def hub_server():
     """Serve during the block. `repositories` holds the files of each repository by their names."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
+    with serving(_Handler) as server:
         server.repositories = {}
         server.is_private = {}
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server

@@ -6,7 +6,9 @@ import re
 import threading
 import time
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from tests.support.loopback import serving
 
 
 @dataclass
@@ -71,18 +73,11 @@ class _Handler(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def judge_server(answer=count_digits):
     """Serve `answer(request)` during the block. The server's `flags` make a run use it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False) as server:
-        server.request_queue_size = 64
-        server.server_bind()
-        server.server_activate()
+    with serving(_Handler) as server:
         server.answer = answer
         server.lock = threading.Lock()
         server.requests = []
         server.running = 0
         server.most_at_once = 0
-        server.flags = {"judge_url": f"http://127.0.0.1:{server.server_port}/v1", "judge_model": "judge"}
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        server.flags = {"judge_url": f"{server.url}/v1", "judge_model": "judge"}
+        yield server

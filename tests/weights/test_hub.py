@@ -3,8 +3,7 @@
 import hashlib
 import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 from huggingface_hub import constants
@@ -13,6 +12,7 @@ from rota import RotaError
 from rota.weights.hub import locate
 from tests.support.checkpoints import hf_tokenizer, llama, questions, save, write_lines
 from tests.support.launch import run_python, succeed
+from tests.support.loopback import serving
 
 COMMIT = "a" * 40
 LOCATE = """
@@ -61,12 +61,10 @@ class Hub(BaseHTTPRequestHandler):
 
 
 def test_downloads_and_each_way_in_which_they_fail(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
+    with serving(Hub) as server:
+        env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
         env |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         online = run_python("-c", LOCATE, "org/open", "org/gated", "org/missing", "org/down", env=env)
-        server.shutdown()
     found, gated, missing, down = map(json.loads, online.stdout.splitlines())
     assert found == [COMMIT, ["config.json", "model.safetensors"]]
     assert "Accept its licence at https://huggingface.co/org/gated" in gated

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from rota.config.chat import ChatConfig
 from rota.config.groups.hardware import session_config
-from rota.engine.budgets import PlannedModel, Workload
+from rota.engine.budgets import Workload, largest_first
 from rota.engine.session import Session
 from rota.errors import RotaError, explaining_paths
 from rota.log import logger
-from rota.model.layout import body_size
 from rota.parallel.device import choose_device, choose_dtype
 from rota.parallel.mesh import open_mesh, world_size
 from rota.trainer import data_checks
@@ -31,10 +30,8 @@ def chat(config: ChatConfig) -> None:
         data_checks.warn_of_escapes(config.stop)
         policies = open_policies(config)
     settled = policies[0].config
-    # The KV cache is sized for the first model of a workload, so that must be the larger one.
-    checkpoints = sorted((policy.checkpoint for policy in policies), key=lambda c: -body_size(c.base.spec))
-    longest = min(settled.max_seq_len, max(checkpoint.base.spec.context for checkpoint in checkpoints))
-    models = [PlannedModel(checkpoint) for checkpoint in checkpoints]
+    models = largest_first(policy.checkpoint for policy in policies)
+    longest = min(settled.max_seq_len, max(model.checkpoint.base.spec.context for model in models))
     workload = Workload(session_config(settled), models, choose_dtype(settled.dtype, device), longest)
     with open_mesh(device, 1) as mesh, Session.for_workload(workload, mesh) as session:
         conversations = {Conversation(policy, session): policy.name for policy in policies}

@@ -11,12 +11,11 @@ import torch
 from rota.checkpointing.evaluation_files import EvaluationFiles
 from rota.config.evaluate import EvaluateConfig
 from rota.config.groups.hardware import session_config
-from rota.engine.budgets import Workload
+from rota.engine.budgets import PlannedModel, Workload, largest_first
 from rota.engine.session import Session
 from rota.engine.size_checks import check_cache, check_round
 from rota.errors import explaining_paths
 from rota.log import logger
-from rota.model.layout import body_size
 from rota.monitoring import console
 from rota.monitoring.differences import describe_differences, paired_differences
 from rota.parallel.device import choose_device, choose_dtype
@@ -62,9 +61,8 @@ def _workload(plans: Sequence[EvaluationPlan], device: torch.device) -> tuple[Wo
     """Return the workload of all the models, and the tensor-parallel size."""
     config = plans[0].policy.config
     check_round(len(plans[0].prompts) * config.samples_per_prompt, 1)
-    # The KV cache is sized for the first model of a workload, so that must be the larger of two policies.
-    by_size = sorted(plans, key=lambda plan: -body_size(plan.policy.checkpoint.base.spec))
-    models = [model for plan in by_size for model in plan.planned_models]
+    models = largest_first(plan.policy.checkpoint for plan in plans)
+    models += [PlannedModel(plan.reward_checkpoint) for plan in plans if plan.reward_checkpoint]
     longest = max(plan.longest_sequence for plan in plans)
     workload = Workload(session_config(config), models, choose_dtype(config.dtype, device), longest)
     kv_heads = {name: spec.splittable_heads for plan in plans for name, spec in plan.specs.items()}

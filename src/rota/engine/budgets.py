@@ -1,6 +1,6 @@
 """Choosing how much work goes through the device at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +8,7 @@ from rota.config.groups.hardware import SessionConfig
 from rota.engine.context import Budgets, Context
 from rota.engine.lora_targets import lora_targets
 from rota.errors import DeviceMemoryError
+from rota.model.layout import body_size
 from rota.model.memory import Footprint, footprint, workspace
 from rota.model.quantised import Quantisation
 from rota.parallel.device import DTYPES
@@ -43,6 +44,11 @@ class PlannedModel:
             trains_all=self.lora_rank == 0 and not loaded_ranks,
         )
         return needs.without_training() if self.lora_rank is None else needs
+
+
+def largest_first(samplers: Iterable[Checkpoint]) -> list[PlannedModel]:
+    """Return frozen models that all sample, with the largest first, since a workload sizes its KV cache for that."""
+    return sorted(map(PlannedModel, samplers), key=lambda model: -body_size(model.checkpoint.base.spec))
 
 
 @dataclass(frozen=True)

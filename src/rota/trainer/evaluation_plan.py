@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from rota.config.evaluate import EvaluateConfig
 from rota.config.groups.episodes import EPISODE_FLAGS
 from rota.data.prompts import Prompt, encode_prompts
-from rota.engine.budgets import PlannedModel
 from rota.environments.rules import EpisodeRules, longest_sequence, make_rules, with_environment, with_held_out_seeds
 from rota.environments.tools import tool_schemas
 from rota.model.spec import ModelSpec
@@ -32,20 +31,16 @@ class EvaluationPlan:
         return longest_sequence(self.prompts, self.rules)
 
     @property
-    def planned_models(self) -> list[PlannedModel]:
-        return [PlannedModel(checkpoint) for checkpoint in self._checkpoints.values()]
+    def reward_checkpoint(self) -> Checkpoint | None:
+        """The reward model, if there is one that the session itself runs."""
+        source = self.rewards.reward_model
+        return source.checkpoint if isinstance(source, RewardModelSource) else None
 
     @property
     def specs(self) -> dict[str, ModelSpec]:
-        return {name: checkpoint.base.spec for name, checkpoint in self._checkpoints.items()}
-
-    @property
-    def _checkpoints(self) -> dict[str, Checkpoint]:
         """The models that the session will run, by the names that messages give them."""
-        checkpoints = {f"model {self.policy.name}": self.policy.checkpoint}
-        if isinstance(self.rewards.reward_model, RewardModelSource):
-            checkpoints["reward model"] = self.rewards.reward_model.checkpoint
-        return checkpoints
+        checkpoints = {f"model {self.policy.name}": self.policy.checkpoint, "reward model": self.reward_checkpoint}
+        return {name: checkpoint.base.spec for name, checkpoint in checkpoints.items() if checkpoint}
 
 
 def plan_evaluation(policy: Policy[EvaluateConfig]) -> EvaluationPlan:
