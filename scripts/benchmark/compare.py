@@ -55,7 +55,7 @@ class Comparison:
             as_ppo = flags | {"algorithm": "ppo", "critic": "shared"}
             shared.append(self._rota("Rota, PPO with --critic shared", {"flags": as_ppo, "rounds": 2}))
             job = {"dtype": {"fp32": "float32", "bf16": "bfloat16"}[dtype]}
-            theirs.append(self._trl("1.20.0", "trl_grpo_round.py", job, settings, ours[-1]))
+            theirs.append(self._trl("1.21.0", "trl_grpo_round.py", job, settings, ours[-1]))
         summarise(ours, theirs)
         cost = median_seconds(shared) / median_seconds(ours)
         print(f"PPO with a shared critic costs {cost:.2f} times as much as GRPO.", flush=True)
