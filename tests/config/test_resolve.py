@@ -82,7 +82,7 @@ def test_a_bad_config_file(tmp_path, text, message):
         ({"allow_changes": "lr,seed"}, "--allow_changes should name some of .*, lr, "),
         ({"task": "gsm"}, "Did you mean gsm8k"),
         ({"dtype": "bf61"}, "Did you mean bf16"),
-        ({"device": "gpu"}, "--device should be auto .*cuda"),
+        ({"device": "gpu"}, "--device should be auto, cpu, cuda or cuda:N, but is 'gpu'"),
         ({"reward_fn": "reward.py"}, "FILE.py:NAME"),
         ({"prompt_template": "Answer:"}, "should contain {instruction}"),
         ({"log_dir": None}, "--log_dir is required"),

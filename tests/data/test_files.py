@@ -201,7 +201,7 @@ def test_what_is_broken_or_ambiguous_is_refused_with_its_place(tmp_path, name, c
 
 def test_parquet_without_its_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(RotaError, match=r"rota-ppo\[parquet\]"):
+    with pytest.raises(RotaError, match="pip install 'pyarrow>="):
         read(tmp_path, "a.parquet", b"")
 
 

@@ -168,5 +168,5 @@ def test_a_missing_library_names_its_extra(tmp_path, monkeypatch, name):
     (tmp_path / name).mkdir()  # as when the command is run in a log_dir
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", [str(tmp_path)])
-        with pytest.raises(RotaError, match=rf"rota-ppo\[{name}\]"):
+        with pytest.raises(RotaError, match=rf"pip install '{name}>="):
             sinks.require_sinks([name])

@@ -142,10 +142,7 @@ def _explain(problem: ErrorDetails, kind: type[BaseModel]) -> str:
     if not problem["loc"]:
         return reason
     name, given = str(problem["loc"][0]), problem["input"]
-    description = kind.model_fields[name].description
     if problem["type"] == "missing":
-        return f"--{name} is required. {description or ''}".strip()
-    if problem["type"] == "string_pattern_mismatch":
-        reason = f"should be {str(description).rstrip('.')}"
+        return f"--{name} is required. {kind.model_fields[name].description or ''}".strip()
     choices = re.findall(r"'(\w+)'", reason) if problem["type"] == "literal_error" else []
     return f"--{name} {reason}, but is {given!r:.200}.{did_you_mean(str(given), choices)}"

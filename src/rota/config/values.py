@@ -176,6 +176,12 @@ def _lora_targets(value: Any) -> str:
     return ",".join(sorted({str(word) for word in words}))
 
 
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError("should be auto, cpu, cuda or cuda:N")
+    return name
+
+
 def _quant_bits(bits: int) -> int:
     if bits not in (4, 8):
         raise ValueError("should be 8 or 4 (a GPTQ file's bits are read from the file)")
@@ -285,7 +291,7 @@ GroupSize = Annotated[Integer, AfterValidator(_group_size)]
 RolloutSize = Annotated[int | Literal["all"], PlainValidator(_rollout_size)]
 Temperature = Annotated[Number, AfterValidator(_temperature)]
 TemperatureOrZero = Annotated[NonNegative, AfterValidator(_divisor)]
-Device = Annotated[str, Lowercase, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Device = Annotated[str, Lowercase, AfterValidator(_device)]
 Dtype = Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
 Seconds = Annotated[float, PlainValidator(read_seconds)]
 RoundsOrTime = Annotated[int | str, PlainValidator(_rounds_or_time)]

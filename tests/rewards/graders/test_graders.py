@@ -130,7 +130,7 @@ def test_math_gives_up_on_what_would_never_end_and_goes_on(answer, seconds):
 
 def test_math_without_its_extra_says_what_to_install(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
-    with pytest.raises(rota.RotaError, match=r"rota-ppo\[math\]"):
+    with pytest.raises(rota.RotaError, match="pip install 'math-verify>="):
         train(task="math", reward_fn=None)
 
 
