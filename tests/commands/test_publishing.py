@@ -5,12 +5,15 @@ import shutil
 import textwrap
 
 import pytest
+from bs4 import BeautifulSoup
 from huggingface_hub import ModelCard, constants
+from markdown_it import MarkdownIt
 
 from rota.cli.main import main
 from tests.support import checkpoints
 from tests.support.checkpoints import questions, read_lines, write_lines
 from tests.support.hub_server import TOKEN, hub_server
+from tests.support.judge_server import completion, judge_server
 from tests.support.runs import files_of, flat_adapter
 
 
@@ -82,8 +85,30 @@ def test_a_card_has_the_results_of_its_own_checkpoint_and_no_local_path(export, 
         assert f"| Mean reward | {before} | {after} |" in card.text
         assert "5 held-out records from `…/test.jsonl`" in card.text
         assert str(tmp_path.parent) not in card.content
+        assert ("optimistic" in card.text) == (name == "best")
     critic = card_of(export(run.critic_dir))
     assert ("## Results" in critic.text, critic.data.pipeline_tag) == (False, "text-classification")
+
+
+def test_neither_a_card_nor_a_report_shows_what_is_private_about_a_judge(export, train, tmp_path):
+    rubric = tmp_path / "rubric.txt"
+    rubric.write_text("Rate this: {response}")
+    with judge_server(lambda request: completion("Score: 5")) as judge:
+        run = train(**judge.flags, judge_prompt=rubric, judge_options={"api_key": "sk-secret"})
+    card = card_of(export(run.actor_dir))
+    assert "--judge_url URL" in card.text
+    for text in card.content, (run.log_dir / "report.html").read_text():
+        assert "…/rubric.txt" in text
+        assert [private for private in (judge.url, "sk-secret", str(tmp_path)) if private in text] == []
+
+
+def test_a_users_templates_stay_text_in_a_card(export, train):
+    template = "{instruction} <think></think>\n*then* <img src=x> [a](b)"
+    card = card_of(export(train(prompt_template=template, stop="</answer>").actor_dir))
+    page = BeautifulSoup(MarkdownIt().render(card.text), "html.parser")
+    assert page.find_all(["think", "em", "img", "a"]) == []
+    assert f"of the form {template!r}" in page.get_text()
+    assert '--stop ["</answer>"]' in page.get_text()
 
 
 @pytest.mark.parametrize(("form", "library"), [("hf", "transformers"), ("peft", "peft")])
@@ -113,6 +138,7 @@ def test_a_fully_trained_model_names_the_model_that_it_started_from(export, tmp_
     before, after = (line["loss"] for line in read_lines(tmp_path / "sft/evaluations.jsonl"))
     assert f"based on `{actor_dir.name}`" in card.text
     assert f"| Loss | {before:.3f} | {after:.3f} |" in card.text
+    assert "based on" not in card_of(export(shutil.move(tmp_path / "sft/epoch-1", tmp_path / "moved"))).text
 
 
 def test_an_upload_holds_the_export_and_replaces_earlier_weights(export, train, hub, capsys, warned):
@@ -122,10 +148,12 @@ def test_an_upload_holds_the_export_and_replaces_earlier_weights(export, train, 
     assert 'from_pretrained("owner/model")' in card_of(merged).text
     assert f"Uploaded to {hub.url}/owner/model" in capsys.readouterr().out
 
-    hub.repositories["owner/model"]["notes.txt"] = b"mine"
+    others = {"notes.txt", "model.fp16.safetensors", "models/v1/model.safetensors", "v1/adapter_model.safetensors"}
+    earlier = {"chat_template.jinja", "tokenizer.model", "pytorch_model.bin", "model-00001-of-00002.safetensors"}
+    hub.repositories["owner/model"] |= dict.fromkeys(others | earlier, b"old")
     as_adapter = export(adapter, "--push_to_hub=owner/model", "--format=peft")
     assert files_of(as_adapter).items() <= hub.repositories["owner/model"].items()
-    assert hub.repositories["owner/model"].keys() - files_of(as_adapter).keys() == {"notes.txt"}
+    assert hub.repositories["owner/model"].keys() - files_of(as_adapter).keys() == others
     assert "which other machines lack" in warned[-1]
 
     export(adapter, "--push_to_hub=owner/open", "--private=false")
@@ -138,6 +166,7 @@ def test_an_upload_holds_the_export_and_replaces_earlier_weights(export, train, 
         ("", "owner/model", "needs a token"),
         ("wrong", "owner/model", "cannot log in"),
         (TOKEN, "true", "should name a repository as OWNER/NAME"),
+        (TOKEN, "owner/a--b", "should name a repository as OWNER/NAME"),
     ],
 )
 def test_an_upload_that_cannot_work_is_refused_before_the_export(

@@ -25,7 +25,7 @@ _CONFIGS: Mapping[str, type[Flags]] = {
     "reward": RewardModelConfig,
     "dpo": DpoConfig,
 }
-_LENGTH_OF_A_RUN = ("epochs", "max_rounds")
+_ALSO_IN_A_RECIPE = ("epochs", "max_rounds", "judge_url")  # although a resumed run may change them
 _NOT_IN_A_RECIPE = ("tokenizer_path", "save_dir")  # the export has the tokenizer
 # The keys of an evaluation that a card shows, with their names and formats.
 _MEASURES = {
@@ -45,7 +45,7 @@ class ModelCard:
 
     name: str  # by which it is loaded: its id on the hub, or its folder
     format: str
-    base: str  # a hub id or a path
+    base: str | None  # a hub id or a path, or None if it is not known
     base_is_on_hub: bool
     is_policy: bool  # as opposed to a reward model or a critic
     origin: Origin | None
@@ -72,10 +72,12 @@ class ModelCard:
         )
 
     def _introduction(self) -> str:
+        what = "a language model" if self.is_policy else "a model that scores responses"
+        if self.base is None:
+            return f"This is {what}, exported by Rota."
         base = f"`{Path(self.base).name}`"
         if self.base_is_on_hub:
             base = f"[{self.base}](https://huggingface.co/{self.base})"
-        what = "a language model" if self.is_policy else "a model that scores responses"
         form = "a LoRA adapter for" if self.format == "peft" else "based on"
         return f"This is {what}, exported by Rota. It is {form} {base}, whose licence applies."
 
@@ -91,7 +93,9 @@ class ModelCard:
         if self.is_policy:
             yield "To talk to it with the prompt settings of its training, run:"
             yield _code(shlex.join(["rota", "chat", "--ckpt_dir", self.name]))
-        yield from self.notes
+        if self.notes:  # as code, since they quote the user's templates, which Markdown would interpret
+            yield "Other programs do not treat it exactly as Rota does:"
+            yield _code("\n".join(self.notes))
 
 
 def _training(origin: Origin) -> Iterator[str]:
@@ -112,7 +116,7 @@ def _recipe(origin: Origin) -> Iterator[str]:
         if settings.get("algorithm", "ppo") != "ppo":
             defaults["first_round_lr_scale"] = 1.0
     for flag, value in settings.items():
-        matters = flag in fields and (flag in _LENGTH_OF_A_RUN or not is_free_on_resume(fields[flag]))
+        matters = flag in fields and (flag in _ALSO_IN_A_RECIPE or not is_free_on_resume(fields[flag]))
         if matters and flag not in _NOT_IN_A_RECIPE and value != defaults[flag]:
             for item in value if isinstance(value, list) else [value]:
                 yield f"--{flag} {shlex.quote(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False))}"
@@ -132,6 +136,8 @@ def _results(origin: Origin, *, is_policy: bool) -> Iterator[str]:
     yield "## Results"
     yield _method(origin, after)
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    if origin.is_best:
+        yield "These results are optimistic, because the run picked this checkpoint by them."
     if note := origin.about.get("note"):
         yield str(note)
 

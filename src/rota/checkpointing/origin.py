@@ -11,9 +11,7 @@ from rota.errors import RotaError
 from rota.monitoring.health import Line
 from rota.monitoring.html.folder import read_about, read_evaluations, read_metrics, read_settings
 from rota.monitoring.metrics import on_same_questions
-from rota.run_dir.paths import STATE_DIR
-
-_LEVELS_UP = 3  # from <log_dir>/state/round-<n>/actor, where `latest` leads
+from rota.run_dir.paths import BEST, STATE_DIR
 
 
 @dataclass(frozen=True)
@@ -24,6 +22,7 @@ class Origin:
     settings: dict[str, Any]
     about: dict[str, Any]
     round: int | None  # None if the checkpoint's folder has been renamed
+    is_best: bool  # whether the run picked it for its held-out score
     before: Line | None  # the evaluation before training
     after: Line | None  # the evaluation of this checkpoint, on the same questions
     hub_models: frozenset[str]  # the names of those of the run's models that came from the hub
@@ -37,7 +36,7 @@ class Origin:
 def find_origin(checkpoint: Path, run_id: str | None, run_dir: Path | None = None) -> Origin | None:
     """Return the checkpoint's origin, if `run_dir` or else a folder above the checkpoint holds the run with this id."""
     checkpoint = checkpoint.resolve()
-    for folder in [run_dir] if run_dir else checkpoint.parents[:_LEVELS_UP]:
+    for folder in [run_dir] if run_dir else checkpoint.parents:
         with contextlib.suppress(RotaError, OSError):
             record = RunRecord.read(folder / STATE_DIR)
             if record and record.run_id == run_id:
@@ -55,7 +54,14 @@ def _read_origin(folder: Path, record: RunRecord, checkpoint: Path) -> Origin:
     comparable = on_same_questions(evaluations, after) if after else []
     before = next((line for line in comparable if line["round"] == 0), None)
     return Origin(
-        record.command, read_settings(folder), read_about(folder), number, before, after, frozenset(record.revisions)
+        command=record.command,
+        settings=read_settings(folder),
+        about=read_about(folder),
+        round=number,
+        is_best=(checkpoint.parent / BEST).resolve() == checkpoint,
+        before=before,
+        after=after,
+        hub_models=frozenset(record.revisions),
     )
 
 

@@ -74,7 +74,9 @@ def export(config: ExportConfig) -> None:
         )
     if config.push_to_hub:
         if config.format == "peft" and not job.base.location.revision:
-            logger.warning(f"The adapter names its base as {job.base.location.name}, which other machines lack.")
+            logger.warning(
+                f"The upload names the adapter's base by its path, {job.base.location.name}, which other machines lack."
+            )
         logger.info(f"Uploaded to {push(out_dir, config.push_to_hub, private=config.private)}")
 
 
@@ -179,11 +181,11 @@ class _Export:
         config = self.config
         run_dir = Path(config.run_dir) if config.run_dir else None
         origin = find_origin(self.source.folders[0], self.manifest.run_id, run_dir)
-        base = self.source.base.location.name
+        base: str | None = self.source.base.location.name
         base_is_on_hub = self.source.base.location.revision is not None
-        if origin and not self.adapter.loras:  # all weights were trained, so only the run knows where it started
-            base = origin.start
-            base_is_on_hub = base in origin.hub_models
+        if self.manifest.run_id and not self.adapter.loras:  # all weights were trained, so only the run knows its base
+            base = origin.start if origin else None
+            base_is_on_hub = origin is not None and base in origin.hub_models
         return ModelCard(
             name=config.push_to_hub or Path(config.out_dir).resolve().name,
             format=config.format,

@@ -1,6 +1,6 @@
 """The config of `rota export`."""
 
-import re
+import contextlib
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
@@ -12,9 +12,14 @@ from rota.config.values import Count, Dtype, Lowercase, ModelFolder, PathText
 
 
 def _repository(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]*/\w([\w.-]*\w)?", name, re.ASCII):
-        raise ValueError("should name a repository as OWNER/NAME")
-    return name
+    # It is imported late, so that no other command waits for it.
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    with contextlib.suppress(ValueError):
+        validate_repo_id(name)
+        if "/" in name:
+            return name
+    raise ValueError("should name a repository as OWNER/NAME")
 
 
 class ExportConfig(ModelFlags):

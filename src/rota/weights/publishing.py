@@ -8,10 +8,15 @@ from huggingface_hub import HfApi, errors
 from rota.errors import RotaError
 
 # An earlier upload's model is removed, since a loader would otherwise find it beside the new one.
+# No pattern has a *, which would also match the files in the repository's folders.
+_SHARD = "-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]"
 _MODEL_FILES = [
-    *("model*.safetensors*", "config.json"),
-    *("adapter_model.*", "adapter_config.json"),
-    *("consolidated.*.pth", "params.json"),
+    *("model.safetensors", f"model{_SHARD}.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", f"pytorch_model{_SHARD}.bin", "pytorch_model.bin.index.json"),
+    *("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"),
+    *("consolidated.[0-9][0-9].pth", "params.json", "config.json", "generation_config.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
 ]
 
 
