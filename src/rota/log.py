@@ -8,17 +8,30 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import Iterator
 
 
 class ConsoleHandler(logging.Handler):
     """Prints each message to whatever `sys.stdout` or `sys.stderr` is at that moment."""
 
+    uses_stdout = True
+
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):  # a closed pipe or a full log is no reason to end a run
             if record.levelno < logging.WARNING:
-                print(self.format(record), flush=True)
+                print(self.format(record), file=sys.stdout if self.uses_stdout else sys.stderr, flush=True)
             else:
                 print(f"rota: warning: {self.format(record)}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    """Print information to stderr during the block, for a command whose result goes to stdout."""
+    ConsoleHandler.uses_stdout = False
+    try:
+        yield
+    finally:
+        ConsoleHandler.uses_stdout = True
 
 
 def is_first_rank() -> bool:

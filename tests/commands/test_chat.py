@@ -13,6 +13,7 @@ import transformers
 
 from rota.cli.main import main
 from rota.generation.engine import Engine
+from rota.log import logger
 from tests.support import checkpoints
 from tests.support.checkpoints import CHAT_TEMPLATE, EOS
 from tests.support.launch import child_environment
@@ -75,6 +76,24 @@ def test_without_a_chat_template_each_line_stands_alone(chat, actor_dir):
     first, second = printed.out.splitlines()
     assert first == second != ""
     assert "cut off after 6 tokens" in printed.err
+
+
+def test_a_message_fills_the_one_column_that_a_template_names(chat, chat_dir):
+    def run(template, **options):
+        return chat(chat_dir, QUESTIONS, "--max_new_tokens=6", f"--prompt_template={template}", **options)
+
+    assert run("The {question} is").out == run("The {instruction} is").out != run("{instruction}").out
+    assert "{article} in the prompt template stays as it is" in run("{article} {instruction}").err
+    assert "names several columns" in run("{article} {question}", status=2).err
+
+
+def test_only_replies_go_to_standard_output(chat, chat_dir, monkeypatch):
+    expected = chat(chat_dir, QUESTIONS, "--max_new_tokens=6").out
+    generate = Engine.generate
+    monkeypatch.setattr(Engine, "generate", lambda *a, **k: logger.info("Checking a kernel") or generate(*a, **k))
+    printed = chat(chat_dir, QUESTIONS, "--max_new_tokens=6")
+    assert printed.out == expected
+    assert "Checking a kernel" in printed.err
 
 
 def test_each_token_is_printed_before_the_next_is_chosen(chat, chat_dir, monkeypatch, capsys):

@@ -10,7 +10,7 @@ from rota.config.groups.hardware import session_config
 from rota.engine.budgets import Workload, largest_first
 from rota.engine.session import Session
 from rota.errors import RotaError, explaining_paths
-from rota.log import logger
+from rota.log import logger, logging_to_stderr
 from rota.parallel.device import choose_device, choose_dtype
 from rota.parallel.mesh import open_mesh, world_size
 from rota.trainer import data_checks
@@ -21,6 +21,7 @@ _RESET = "/reset"
 _EXIT = "/exit"
 
 
+@logging_to_stderr()
 def chat(config: ChatConfig) -> None:
     """Reply to each line of standard input. With --compare, each of the two models keeps its own conversation."""
     if world_size() > 1:

@@ -7,6 +7,7 @@ from rota.config.groups.data import PromptFlags
 from rota.config.groups.hardware import DeviceFlags, GenerationFlags
 from rota.config.groups.model import ComparisonFlags
 from rota.config.groups.sampling import DecodingFlags, LengthFlags
+from rota.config.prompting import PromptTemplate, StopStrings, TemplateKwargs
 from rota.config.values import Count
 
 DEFAULT_REPLY_TOKENS = 512
@@ -22,6 +23,15 @@ class ChatConfig(GenerationFlags, DeviceFlags, DecodingFlags, LengthFlags, Promp
         4096,
         "The most tokens in the conversation and the next reply together. The oldest turns are dropped to fit into "
         "this limit and into the model's context.",
+    )
+    stop: StopStrings | None = Section.SAMPLING.flag(
+        None, "A reply ends as soon as it contains this text. Repeat the flag to give several.", repeatable=True
+    )
+    chat_template_kwargs: TemplateKwargs | None = Section.DATA.flag(
+        None, 'Variables for the chat template, in JSON, as in {"enable_thinking": false}.'
+    )
+    prompt_template: PromptTemplate | None = Section.DATA.flag(
+        None, "Text to put around each message, as in '{instruction} Answer briefly.'"
     )
 
 

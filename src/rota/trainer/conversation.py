@@ -1,8 +1,10 @@
 """A conversation with one model, whose replies are passed on while they are generated."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from rota.config.chat import DEFAULT_REPLY_TOKENS, ChatConfig
+from rota.config.prompting import INSTRUCTION, TEMPLATE_FIELD, template_fields
 from rota.data.conversations import Turn
 from rota.data.prompts import Prompt
 from rota.data.records import Record, is_text
@@ -19,7 +21,7 @@ class Conversation:
 
     def __init__(self, policy: Policy[ChatConfig], session: Session) -> None:
         self._config = policy.config
-        self._form = policy.prompt_format
+        self._form = replace(policy.prompt_format, prompt_template=_for_messages(policy.prompt_format.prompt_template))
         self._spec = policy.checkpoint.base.spec
         self._model = policy.add_to(session)
         self._turns: list[Turn] = []
@@ -70,3 +72,18 @@ class Conversation:
             asked = {"role": "user", "content": self._form.text(prompt.record)}
             self._turns = [*prompt.record.history, asked, {"role": "assistant", "content": text}]
         return trajectory.finished
+
+
+def _for_messages(template: str | None) -> str | None:
+    """Return the prompt template for a message, which has no columns. If it names just one, the message fills that."""
+    if template is None:
+        return None
+    fields = template_fields(template)
+    advice = f"A message has no columns, so give a --prompt_template that has only {INSTRUCTION}."
+    if INSTRUCTION in template:
+        if columns := [field for field in fields if len(field) > 1]:  # one letter in braces is taken for mathematics
+            logger.warning(f"{{{columns[0]}}} in the prompt template stays as it is. {advice}")
+        return template
+    if len(fields) > 1:
+        raise RotaError(f"The prompt template {template!r} names several columns. {advice}")
+    return TEMPLATE_FIELD.sub(lambda match: INSTRUCTION if match[1] else match[0], template)
