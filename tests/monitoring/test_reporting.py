@@ -69,7 +69,7 @@ def test_the_command_works_beside_a_live_run_and_without_a_tokenizer(tmp_path, c
     assert "No tokenizer was found" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "message"), [(".", "holds no PPO run"), ("absent", "is not a folder")])
+@pytest.mark.parametrize(("name", "message"), [(".", "holds no run"), ("absent", "is not a folder")])
 def test_the_command_refuses_what_is_no_run(tmp_path, capsys, name, message):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     assert main(["report", "--log_dir", str(tmp_path / name)]) == 2

@@ -1,5 +1,6 @@
 """The report on several runs, and the parts of a report that rest on rewards."""
 
+import os
 import re
 
 import pytest
@@ -26,6 +27,17 @@ def test_runs_are_paired_with_the_first_and_only_their_differences_are_listed(tm
     assert "c/run has no scored question in common with a/run" in text
     assert "1 lost Question 0? Label: 7 a/run: right It is 7 b/run: wrong, read as 8" in text
     assert str(tmp_path) not in text
+
+
+def test_the_page_says_why_runs_are_not_alike(tmp_path):
+    graded = {1: answers("78")}
+    first = write_run(tmp_path / "a", lines(kl=[0]), graded, actor_ckpt_dir="/home/x/A/latest", max_seq_len=512)
+    second = write_run(tmp_path / "b", lines(kl=[0]), graded, actor_ckpt_dir="/home/x/B/latest", max_seq_len=17)
+    text = text_of(render_comparison([first, second]))
+    assert "actor_ckpt_dir …/A/latest …/B/latest" in text
+    assert "The two runs differ in --max_seq_len" in text
+    rewarded = write_run(tmp_path / "c", lines(kl=[0]), {1: scored([0, 1])})
+    assert "one of them has an accuracy and the other a reward" in text_of(render_comparison([first, rewarded]))
 
 
 def test_rounds_of_different_sizes_are_also_drawn_by_responses(tmp_path):
@@ -74,6 +86,9 @@ def test_the_command_writes_the_page_and_replaces_only_its_own(tmp_path, monkeyp
     assert main(["report", "--log_dir=a,b", "--out=a/config.json"]) == 2
     assert "is not one of Rota's reports" in capsys.readouterr().err
     assert (tmp_path / "a/config.json").read_text() == settings
+    os.mkfifo("pipe")
+    assert main(["report", "--log_dir=a,b", "--out=pipe"]) == 2
+    assert (tmp_path / "pipe").is_fifo()
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,14 @@ def write_report(config: ReportConfig) -> Path:
             text = render_report(log_dir, tokenizer)
         if config.out or len(log_dirs) > 1:
             _check_replaceable(page)
-    _write(page, text)
+    _write(page.resolve() if config.out else page, text)  # a link that the user names stays a link
     return page
 
 
 def _check_replaceable(page: Path) -> None:
     if page.is_dir():
         raise RotaError(f"{page} is a folder. Give --out the name of a file, such as {page / _COMPARISON_FILE}.")
-    if page.is_file() and page.stat().st_size and _END_OF_TITLE not in page.read_bytes():
+    if page.exists() and (not page.is_file() or (page.stat().st_size and _END_OF_TITLE not in page.read_bytes())):
         raise RotaError(f"{page} exists and is not one of Rota's reports, so it is not replaced. Give another --out.")
 
 
@@ -65,7 +65,7 @@ def _settings_of_run(log_dir: Path) -> dict[str, Any]:
         )
     if not {"actor_ckpt_dir", "clip_range"} <= settings.keys():
         raise RotaError(
-            f"{log_dir} holds no PPO run: it has no {SETTINGS_FILE} with a run's settings. "
+            f"{log_dir} holds no run: it has no {SETTINGS_FILE} with a run's settings. "
             "Give the --log_dir of a run of `rota train`."
         )
     return settings

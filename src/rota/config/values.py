@@ -44,6 +44,8 @@ def _path(value: Any) -> str:
 
 def listed_paths(value: Any) -> list[Path]:
     """Return the paths that a text names. Commas separate them, unless one file or folder has the whole name."""
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("should be a path")
     whole = os.path.expanduser(value)  # noqa: PTH111 - Path raises for an unknown user
     if value and os.path.exists(whole):  # noqa: PTH110 - Path raises for a list that is too long to be a name
         return [Path(whole)]

@@ -10,14 +10,15 @@ from rota.monitoring.comparison import Comparison, ScoreComparison, compare, com
 from rota.monitoring.health import Line
 from rota.monitoring.html import curves, folder
 from rota.monitoring.html.rendering import render
-from rota.monitoring.settings import shareable
+from rota.monitoring.settings import is_absolute_path, shareable
 
 # If runs differ in any of these, one answer may score differently in each.
-_DECIDE_ACCURACY = ("task", "env", "max_turns", "max_new_tokens")
+_END_AN_ANSWER = ("max_new_tokens", "max_seq_len", "max_turns", "stop")
+_DECIDE_ACCURACY = ("task", "env", *_END_AN_ANSWER)
 _DECIDE_REWARD = (
     *("reward_fn", "reward_fn_weight", "reward_model_ckpt_dir", "reward_model_weight", "reward_label"),
     *("reward_pooling", "judge_model", "judge_prompt", "judge_weight", "truncation_penalty", "overlong_buffer"),
-    "max_new_tokens",
+    *_END_AN_ANSWER,
 )
 
 
@@ -70,11 +71,11 @@ def _read_run(log_dir: Path, name: str) -> Run:
     return Run(name, folder.read_settings(log_dir), metrics, held_out, results)
 
 
-def _names(log_dirs: Sequence[Path]) -> list[str]:
-    """Name the runs by as few of their folders' last names as tell them apart, since the page may be shared."""
-    paths = [Path(os.path.abspath(log_dir)).parts for log_dir in log_dirs]  # noqa: PTH100 - a link keeps its name
+def _names(places: Sequence[Path | str]) -> list[str]:
+    """Name folders or files by as few of the last parts of their paths as tell them apart, since the page is shared."""
+    paths = [Path(os.path.abspath(place)).parts for place in places]  # noqa: PTH100 - a link keeps its name
     lengths = range(1, max(map(len, paths)) + 1)
-    length = next(length for length in lengths if len({path[-length:] for path in paths}) == len(paths))
+    length = next(length for length in lengths if len({path[-length:] for path in paths}) == len(set(paths)))
     return [str(Path(*path[-length:])) for path in paths]
 
 
@@ -82,7 +83,12 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
     """Return each run's value of every setting in which they differ."""
     shown = [shareable(run.settings) for run in runs]
     flags = dict.fromkeys(flag for settings in shown for flag in settings)
-    return {flag: [settings.get(flag) for settings in shown] for flag in flags if _differ(runs, flag)}
+    differences = {flag: [settings.get(flag) for settings in shown] for flag in flags if _differ(runs, flag)}
+    for flag in differences:
+        values: list[Any] = [run.settings.get(flag) for run in runs]
+        if all(is_absolute_path(flag, value) for value in values):  # which may all end in `latest`
+            differences[flag] = [f"\u2026/{name.lstrip('/')}" for name in _names(values)]
+    return differences
 
 
 def _differ(runs: Sequence[Run], flag: str) -> bool:
