@@ -4,7 +4,7 @@ from statistics import fmean, stdev
 import numpy as np
 import pytest
 
-from rota.estimates import mean_interval, pass_at_k, rate_interval, wilson_interval
+from rota.estimates import difference_interval, mean_interval, pass_at_k, rate_interval, wilson_interval
 
 
 def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_right_response():
@@ -49,3 +49,11 @@ def test_the_interval_of_a_mean_is_students(count, t):
     assert (low + high) / 2 == pytest.approx(fmean(values))
     assert (high - low) / 2 == pytest.approx(t * stdev(values) / count**0.5, rel=0.01)
     assert mean_interval(values[:3]) is None
+
+
+def test_a_difference_of_shares_stays_within_its_range_and_is_uncertain_after_ties():
+    # With the two added prompts, there are 6, the sum is 1.5, and the sum of squares is 0.25 + 1 + 1.
+    margin = 1.96 * (2.25 - 1.5**2 / 6) ** 0.5 / 6
+    assert difference_interval([0.5, 1, 0, 0]) == pytest.approx((0.25 - margin, 0.25 + margin), abs=1e-4)
+    assert difference_interval([1, 1, 1, 0])[1] == 1
+    assert difference_interval([0] * 8) == pytest.approx((-0.196, 0.196), abs=1e-4)

@@ -1,10 +1,11 @@
-"""Estimates from a sample of prompts: pass@k, and 95% confidence intervals."""
+"""Estimates from a sample of prompts: pass@k, 95% confidence intervals, and a test of paired results."""
 
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, pvariance, stdev
 
 Z_95 = NormalDist().inv_cdf(0.975)
+SIGNIFICANCE_LEVEL = 0.05
 
 _FEWEST_FOR_A_MEAN = 4
 
@@ -47,6 +48,35 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
     mean = fmean(values)
     margin = _t_95(len(values) - 1) * stdev(values) / math.sqrt(len(values))
     return mean - margin, mean + margin
+
+
+def difference_interval(differences: Sequence[float]) -> tuple[float, float]:
+    """Return the 95% interval for the mean difference between two models' shares, such as pass@k, on each prompt.
+
+    It is Wald's interval with two more prompts: half of one at 1, half at -1, and one at 0. For shares that are all 0
+    or 1, this adds a half to each cell of the 2x2 table.
+    """
+    count = len(differences) + 2
+    total = sum(differences)
+    squares = sum(difference**2 for difference in differences) + 1
+    margin = Z_95 * math.sqrt(squares - total**2 / count)
+    return max(-1.0, (total - margin) / count), min(1.0, (total + margin) / count)
+
+
+def mcnemar_p_value(gained: int, lost: int) -> float:
+    """Return the p-value of McNemar's exact two-sided test.
+
+    Under the null hypothesis, each of the n changes is equally likely to be a gain or a loss, so
+    p = 2 * sum(comb(n, k) / 2**n for k <= min(gained, lost)). The terms are computed in log space.
+    """
+    n = gained + lost
+    log_scale = math.lgamma(n + 1) - n * math.log(2)  # log(n! / 2**n)
+    tail = sum(math.exp(log_scale - math.lgamma(k + 1) - math.lgamma(n - k + 1)) for k in range(min(gained, lost) + 1))
+    return min(1.0, 2 * tail)
+
+
+def excludes_zero(interval: tuple[float, float] | None) -> bool:
+    return interval is not None and (interval[0] > 0 or interval[1] < 0)
 
 
 def _t_95(degrees: int) -> float:

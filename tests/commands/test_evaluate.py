@@ -34,6 +34,10 @@ def seven_tenths(completions, **columns):
     return [0.7] * len(completions)
 
 
+def broken_for_the_first(prompts, completions, **columns):
+    return [1 / ("0 + 0" not in prompt) for prompt in prompts]
+
+
 class Coin:
     def reset(self, record, seed):
         return "What is 1 + 1?"
@@ -179,6 +183,20 @@ def test_a_prompt_that_is_too_long_fails_with_every_sample(evaluate, tmp_path):
     assert only(folder, "summary")["pass_at_2"] == 0.5
 
 
+def test_a_prompt_without_a_reward_is_reported_and_is_not_too_hard(evaluate, warned):
+    folder = evaluate(reward_fn="rewards.py:broken_for_the_first", on_reward_error="skip", samples_per_prompt=2)
+    summary = only(folder, "summary")
+    assert [summary[key] for key in ("without_reward", "too_easy", "too_hard", "mixed")] == [2, 5, 0, 0]
+    assert "2 response(s) have no reward" in warned[-1]
+
+
+def test_the_answers_are_kept_when_a_reward_fails(evaluate, actor_dir, tmp_path):
+    flags = "--label_file=six.jsonl", "--max_new_tokens=6", "--reward_fn=rewards.py:broken_for_the_first"
+    assert main(["evaluate", f"--ckpt_dir={actor_dir}", "--log_dir=kept", *flags]) == 2
+    kept = read(tmp_path / "kept/results-ungraded.json")
+    assert [row["output"] for row in kept] == outputs(evaluate(task="gsm8k"))
+
+
 def test_the_sampling_flags_decide_the_answers(evaluate):
     greedy = outputs(evaluate(task="gsm8k"))
     sampled = outputs(evaluate(task="gsm8k", samples_per_prompt=2))
@@ -188,12 +206,14 @@ def test_the_sampling_flags_decide_the_answers(evaluate):
     assert outputs(evaluate(task="gsm8k", top_k=1, samples_per_prompt=2))[1::2] == greedy
 
 
-def test_a_config_for_training_evaluates_as_its_run_would(evaluate, tmp_path):
+def test_a_config_for_training_evaluates_as_its_run_would(evaluate, tmp_path, capsys):
     sampling = "samples_per_prompt = 2\ntemperature = 0.5\n"
     (tmp_path / "train.toml").write_text(f"{sampling}lr = 1e-3\nreward_fn = 'rewards.py:length'")
-    (tmp_path / "evaluate.toml").write_text(sampling)
+    (tmp_path / "shared.toml").write_text(f"{sampling}reward_model_ckpt_dir = 'absent'")
+    (tmp_path / "evaluate.toml").write_text(f"{sampling}ckpt_dir = 'replaced by the flag'")
     graded = evaluate(config="train.toml", task="gsm8k")
-    assert outputs(graded) == outputs(evaluate(task="gsm8k"))
+    assert "are not used: reward_fn, samples_per_prompt, temperature" in capsys.readouterr().out
+    assert outputs(graded) == outputs(evaluate(task="gsm8k")) == outputs(evaluate(config="shared.toml", task="gsm8k"))
     assert "reward_mean" not in only(graded, "summary")
     assert only(evaluate(config="train.toml"), "summary")["reward_mean"] == fmean(map(len, outputs(graded)))
     assert len(outputs(evaluate(config="train.toml", samples_per_prompt=3))) == 18
@@ -245,6 +265,16 @@ def test_two_checkpoints_get_a_paired_difference(evaluate, train, tmp_path, acto
         assert passes["gained"] == sum(old < 10 <= new for old, new in zip(before, after, strict=True))
         assert passes["lost"] == sum(new < 10 <= old for old, new in zip(before, after, strict=True))
     assert f"a difference of {fmean(changes):+.4f}" in capsys.readouterr().out
+
+
+def test_a_second_model_that_is_not_prompted_as_in_its_run_is_named(evaluate, train, warned):
+    first, second = (train(prompt_template=f"{{instruction}} {number}") for number in (1, 2))
+    flags = {"ckpt_dir": first.actor_dir, "compare": second.actor_dir, "task": "gsm8k"}
+    warned.clear()
+    evaluate(**flags)
+    assert warned == []
+    evaluate(**flags, config=first.log_dir / "config.json")
+    assert f"{second.actor_dir} was trained with another --prompt_template" in warned[0]
 
 
 def test_a_base_keeps_its_own_chat_template_unless_the_run_had_none(evaluate, train, tmp_path):

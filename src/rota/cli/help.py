@@ -1,5 +1,6 @@
 """The text of --help, made from the flags' own descriptions."""
 
+import re
 import textwrap
 from collections.abc import Mapping
 from typing import Any
@@ -128,8 +129,10 @@ _CONFIG_DESCRIPTION = (
 def flag_help(usage: str, kind: type[BaseModel], defaults: Mapping[str, Any]) -> str:
     """Return a command's help. `defaults` are those that the command sets in place of the flags' own."""
     lines = [usage]
+    in_usage = re.findall(r"--(\w+)", usage)
+    names = sorted(kind.model_fields, key=lambda name: name not in in_usage)  # the main flags lead their sections
     for section in Section:
-        fields = {name: field for name, field in kind.model_fields.items() if section_of(field) is section}
+        fields = {name: kind.model_fields[name] for name in names if section_of(kind.model_fields[name]) is section}
         if fields:
             lines += ["", f"{section.value}:"]
             lines += [_entry(name, _describe(field, defaults.get(name))) for name, field in fields.items()]
@@ -146,7 +149,7 @@ def _describe(field: FieldInfo, other_default: Any) -> str:
     if other_default is not None:
         return f"{text.split(' Default: ')[0]} Default: {_as_typed(other_default)}."
     if field.is_required():
-        return f"{text} Required."
+        return text if " Default: " in text else f"{text} Required."
     return text if field.default is None else f"{text} Default: {_as_typed(field.default)}."
 
 

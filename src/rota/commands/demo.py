@@ -30,7 +30,10 @@ from rota.trainer.result import TrainResult
 _SHOWN_ANSWERS = 4
 _BETWEEN_SHOWN_GAMES = 11  # so that they differ in both their range and their secret
 _BASELINE_DIR = "baseline"
-_BASELINE_FLAGS = ("label_file", "task", "max_new_tokens", "device", "dtype", "quant_bits", "quant_group_size")
+_BASELINE_FLAGS = (
+    *("label_file", "task", "prompt_template", "max_new_tokens", "stop"),
+    *("device", "dtype", "quant_bits", "quant_group_size"),
+)
 # What the report and the model card say of each built-in set of held-out records.
 _ABOUT: dict[Any, dict[str, Any]] = {
     demo.BUILT_IN_HELD_OUT_SET: {
@@ -60,7 +63,7 @@ def run_demo(config: TrainConfig, watcher: StopWatcher) -> None:
         demo.UNUSED_GAME_LOG_DIR: unused_log_dir("runs/game", last_results),
     }
     supplied = {flag: built_in[value] for flag, value in config if isinstance(value, str) and value in built_in}
-    about = _ABOUT[config.label_file] if "label_file" in supplied else {}
+    about = _ABOUT[config.label_file] if {"train_file", "label_file"} <= supplied.keys() else {}
     config = config.model_copy(update=supplied)
     result = (
         run_detached(DetachedJob(config), watcher) if isinstance(config, DetachedConfig) else run_train(config, watcher)

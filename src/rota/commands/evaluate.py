@@ -14,14 +14,14 @@ from rota.config.groups.hardware import session_config
 from rota.engine.budgets import PlannedModel, Workload, largest_first
 from rota.engine.session import Session
 from rota.engine.size_checks import check_cache, check_round
-from rota.errors import explaining_paths
-from rota.log import logger
+from rota.errors import RotaError, explaining_paths
+from rota.log import is_first_rank, logger
 from rota.monitoring import console
 from rota.monitoring.differences import describe_differences, paired_differences
 from rota.parallel.device import choose_device, choose_dtype
 from rota.parallel.mesh import open_mesh, world_size
 from rota.rewards.reward import ScoringStep
-from rota.rollout.evaluation import Evaluation, answer, count_wins, grade_answers, score_answers
+from rota.rollout.evaluation import Evaluation, answer, count_wins, grade_answers, score_answers, ungraded
 from rota.rollout.pass_rates import DIFFICULTIES, reported_ks, with_pass_rates
 from rota.rollout.scoring import Scorer
 from rota.run_dir.paths import check_can_be_made
@@ -60,7 +60,7 @@ def evaluate(config: EvaluateConfig) -> Evaluation:
 def _workload(plans: Sequence[EvaluationPlan], device: torch.device) -> tuple[Workload, int]:
     """Return the workload of all the models, and the tensor-parallel size."""
     config = plans[0].policy.config
-    check_round(len(plans[0].prompts) * config.samples_per_prompt, 1)
+    check_round(len(plans[0].prompts) * config.samples_per_prompt, 1, "Lower --samples_per_prompt.")
     models = largest_first(plan.policy.checkpoint for plan in plans)
     models += [PlannedModel(plan.reward_checkpoint) for plan in plans if plan.reward_checkpoint]
     longest = max(plan.longest_sequence for plan in plans)
@@ -82,7 +82,12 @@ def _evaluate(plan: EvaluationPlan, session: Session) -> Evaluation:
     responses = answer(policy.add_to(session), prompts, plan.rules, config.samples_per_prompt, sampling_of(config))
     parts = []
     if any(reward.kind != "grader" for reward in rewards):
-        parts.append(score_answers(Scorer(config, rewards), prompts, responses, ScoringStep(0, is_evaluation=True)))
+        try:
+            parts.append(score_answers(Scorer(config, rewards), prompts, responses, ScoringStep(0, is_evaluation=True)))
+        except RotaError:
+            if is_first_rank():
+                logger.warning(f"The answers are kept in {_write(plan, ungraded(prompts, responses)).results}")
+            raise
     if config.task:
         parts.append(grade_answers(config.task, prompts, responses, session.context))
     if config.env:
@@ -90,13 +95,18 @@ def _evaluate(plan: EvaluationPlan, session: Session) -> Evaluation:
     return with_pass_rates(reduce(Evaluation.joined_with, parts), config.pass_reward)
 
 
+def _write(plan: EvaluationPlan, evaluation: Evaluation) -> EvaluationFiles:
+    config = plan.policy.config
+    settings = config.recorded() | {"ckpt_dir": plan.policy.name, "temperature": config.settled_temperature}
+    del settings["compare"]
+    return EvaluationFiles.write(Path(config.log_dir), plan.policy.name, evaluation, settings)
+
+
 def _report(plan: EvaluationPlan, evaluation: Evaluation) -> EvaluationFiles:
     """Write one model's files, and log its scores."""
     config = plan.policy.config
     summary = evaluation.summary
-    settings = config.recorded() | {"ckpt_dir": plan.policy.name, "temperature": config.settled_temperature}
-    del settings["compare"]
-    files = EvaluationFiles.write(Path(config.log_dir), plan.policy.name, evaluation, settings)
+    files = _write(plan, evaluation)
     console.log_evaluation(f"Evaluated {plan.policy.name}", summary)
     if config.samples_per_prompt > 1 or "accuracy" not in summary:
         _log_pass_rates(summary)
@@ -112,6 +122,11 @@ def _report(plan: EvaluationPlan, evaluation: Evaluation) -> EvaluationFiles:
 def _log_pass_rates(summary: dict[str, Any]) -> None:
     if "pass_reward" in summary:
         logger.info(f"A response passes if its reward is at least {summary['pass_reward']:g}. --pass_reward sets that.")
+    if count := summary.get("without_reward"):
+        logger.warning(
+            f"{count} response(s) have no reward, because it failed, it was None, or the prompt was too long. "
+            "pass@k counts them as failed."
+        )
     for k in reported_ks(summary["samples_per_prompt"]):
         rate, low, high = (summary[f"pass_at_{k}{ending}"] for ending in ("", "_low", "_high"))
         logger.info(f"  pass@{k}: {rate:.1%} (95% interval {low:.1%} to {high:.1%})")

@@ -14,6 +14,8 @@ from rota.config.groups.reward import GraderFlags, RewardFlags
 from rota.config.groups.sampling import DecodingFlags, LengthFlags
 from rota.config.resolve import merge, read_config_files, resolve
 from rota.config.values import Count, Number, PathText, RecordSource
+from rota.errors import first_few
+from rota.log import logger
 
 _EPISODES_WITHOUT_A_FILE = "seeds:200"
 _OF_ROLLOUTS = {"samples_per_prompt", *DecodingFlags.model_fields}
@@ -28,8 +30,8 @@ class EvaluateConfig(
     label_file: RecordSource = Section.DATA.flag(
         ...,
         "The prompts to answer, with any labels. Give a file, a folder, a glob, or "
-        "hf://datasets/OWNER/NAME[:CONFIG]@SPLIT. With --env, seeds:N stands for N episodes that need no records, and "
-        f"the default is {_EPISODES_WITHOUT_A_FILE}.",
+        "hf://datasets/OWNER/NAME[:CONFIG]@SPLIT. With --env, seeds:N stands for N episodes that need no records. "
+        f"Default: {_EPISODES_WITHOUT_A_FILE} with --env. Otherwise this flag is required.",
     )
     log_dir: PathText = Section.OUTPUT.flag(
         ..., "The folder for the answers, their summary, and the lists of prompts that are too easy or too hard."
@@ -58,15 +60,20 @@ class EvaluateConfig(
 
 
 def evaluate_config(flags: Mapping[str, Any]) -> EvaluateConfig:
-    """Return the config. With a --config that was written for `rota train`, it evaluates as that run would.
+    """Return the config. With a --config for training, it evaluates as that run would.
 
-    So that file's sampling flags are not used, since they describe the rollouts. Its rewards are not used either if
-    there is a grader.
+    A file counts as one for training unless it has `ckpt_dir` and only flags of `rota evaluate`. Such a file's
+    sampling flags are not used, since they describe the rollouts. Its rewards are not used either if there is a grader.
     """
     unused = _OF_ROLLOUTS | _OF_REWARDS if merge(EvaluateConfig, flags).get("task") else _OF_ROLLOUTS
     from_files: dict[str, Any] = {}
     for settings in read_config_files(flags.get("config"), EvaluateConfig):
-        is_for_training = not settings.keys() <= EvaluateConfig.model_fields.keys()
-        names = settings.keys() & EvaluateConfig.model_fields.keys() - (unused if is_for_training else set())
+        names = settings.keys() & EvaluateConfig.model_fields.keys()
+        if "ckpt_dir" not in settings or names != settings.keys():
+            if ignored := sorted(names & unused - flags.keys()):
+                logger.info(
+                    f"note    These settings of --config are for training, and are not used: {first_few(ignored)}"
+                )
+            names -= unused
         from_files |= {name: settings[name] for name in names}
     return resolve(EvaluateConfig, {**flags, "config": None}, from_files)

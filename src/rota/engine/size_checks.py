@@ -15,6 +15,7 @@ from rota.weights.checkpoint import Checkpoint
 
 _HOST = torch.device("cpu")
 _USUAL_LORA_RANK = 1024
+_CURE_FOR_A_ROUND = "Lower --rollout_size, --samples_per_prompt or --inner_epochs."
 _USUAL_SAMPLES = 100_000  # in a round, counted once for each pass over them
 _BYTES_PER_SAMPLE = 2048  # at least, for its tokens, tensors and Python objects
 _BYTES_PER_PASS = 64  # at least, for a sample's place in the minibatches of one pass
@@ -36,12 +37,12 @@ def check_cache(longest: int, spec: ModelSpec, dtype: str, device: torch.device,
         _require(size, device, what, "Lower --max_seq_len, or limit the responses with --max_new_tokens.")
 
 
-def check_round(samples: int, passes: int) -> None:
+def check_round(samples: int, passes: int, cure: str = _CURE_FOR_A_ROUND) -> None:
     """Refuse a round whose samples and minibatches exceed the host's memory."""
     if samples * passes > _USUAL_SAMPLES:
         size = samples * (_BYTES_PER_SAMPLE + passes * _BYTES_PER_PASS)
         what = f"A round of {samples:,} samples and {passes:,} pass(es) over them"
-        _require(size, _HOST, what, "Lower --rollout_size, --samples_per_prompt or --inner_epochs.")
+        _require(size, _HOST, what, cure)
 
 
 def _require(size: int, device: torch.device, what: str, cure: str) -> None:

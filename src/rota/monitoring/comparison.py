@@ -1,13 +1,12 @@
 """Compares two evaluations of the same questions: which were gained and lost, why, and whether it could be chance."""
 
-import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from statistics import fmean
 
-from rota.estimates import Z_95, mean_interval
+from rota.estimates import SIGNIFICANCE_LEVEL, difference_interval, excludes_zero, mcnemar_p_value, mean_interval
 from rota.monitoring.health import Line, finite_value
 
 
@@ -63,33 +62,17 @@ class Comparison:
 
     @property
     def p_value(self) -> float:
-        """The p-value of McNemar's exact two-sided test.
-
-        Under the null hypothesis, each of the n changes is equally likely to be a gain or a loss, so
-        p = 2 * sum(comb(n, k) / 2**n for k <= min(gained, lost)). The terms are computed in log space.
-        """
-        n = len(self.gained) + len(self.lost)
-        fewer = min(len(self.gained), len(self.lost))
-        log_scale = math.lgamma(n + 1) - n * math.log(2)  # log(n! / 2**n)
-        tail = sum(math.exp(log_scale - math.lgamma(k + 1) - math.lgamma(n - k + 1)) for k in range(fewer + 1))
-        return min(1.0, 2 * tail)
+        return mcnemar_p_value(len(self.gained), len(self.lost))
 
     @property
     def is_significant(self) -> bool:
-        return self.p_value < 0.05
+        return self.p_value < SIGNIFICANCE_LEVEL
 
     @property
     def interval(self) -> tuple[float, float]:
-        """The 95% confidence interval of the change in accuracy.
-
-        It is Wald's interval for paired proportions, with half a question added to each cell of the 2x2 table.
-        """
-        count = self.questions + 2
-        changed = len(self.gained) + len(self.lost) + 1
-        margin = Z_95 * math.sqrt(changed - self.net**2 / count)
-        low = max(-1.0, (self.net - margin) / count)
-        high = min(1.0, (self.net + margin) / count)
-        return low, high
+        """The 95% confidence interval of the change in accuracy."""
+        changes = [1] * len(self.gained) + [-1] * len(self.lost)
+        return difference_interval(changes + [0] * (self.questions - len(changes)))
 
 
 @dataclass(frozen=True)
@@ -104,7 +87,7 @@ class ScoreComparison:
 
     @property
     def is_significant(self) -> bool:
-        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+        return excludes_zero(self.interval)
 
 
 def compare_scores(before: Sequence[Line], after: Sequence[Line], key: str) -> ScoreComparison | None:

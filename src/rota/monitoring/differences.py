@@ -1,14 +1,15 @@
 """The paired differences between two models that `rota evaluate` has given the same prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from rota.monitoring.comparison import Comparison, compare, compare_scores
+from rota.estimates import SIGNIFICANCE_LEVEL, difference_interval, excludes_zero, mcnemar_p_value, mean_interval
 from rota.rollout.evaluation import Evaluation, mean_reward_of
 from rota.rollout.pass_rates import pass_rates, reported_ks
 
 _Scores = Sequence[float | None]  # one for each prompt
+_Interval = Callable[[Sequence[float]], tuple[float, float] | None]
 
 
 def paired_differences(model: Evaluation, baseline: Evaluation) -> dict[str, dict[str, Any]]:
@@ -16,10 +17,13 @@ def paired_differences(model: Evaluation, baseline: Evaluation) -> dict[str, dic
     samples = model.summary["samples_per_prompt"]
     differences = {}
     for k in reported_ks(samples):
-        rates = pass_rates(model.groups, k), pass_rates(baseline.groups, k)
-        differences[f"pass_at_{k}"] = _difference(*rates, is_yes_or_no=k == samples)
-    rewards = (list(map(mean_reward_of, evaluation.groups)) for evaluation in (model, baseline))
-    differences["reward_mean"] = _difference(*rewards, is_yes_or_no=False)
+        found = _difference(pass_rates(model.groups, k), pass_rates(baseline.groups, k), difference_interval)
+        if k == samples:  # each prompt has either passed or failed, which allows an exact test
+            p_value = mcnemar_p_value(found["gained"], found["lost"])
+            found |= {"p_value": p_value, "significant": p_value < SIGNIFICANCE_LEVEL}
+        differences[f"pass_at_{k}"] = found
+    ours, theirs = (list(map(mean_reward_of, evaluation.groups)) for evaluation in (model, baseline))
+    differences["reward_mean"] = _difference(ours, theirs, mean_interval)
     return {name: difference for name, difference in differences.items() if difference}
 
 
@@ -37,29 +41,27 @@ def describe_differences(differences: dict[str, dict[str, Any]]) -> Iterator[str
             line += f" (95% interval {scale * found['low']:{style}} to {scale * found['high']:{style}})"
         line += f". It is better on {found['gained']} prompt(s) and worse on {found['lost']}."
         if not found["significant"]:
-            line += " Chance could explain that."
+            test = f" (McNemar's exact p = {found['p_value']:.2g})" if "p_value" in found else ""
+            line += f" Chance could explain that{test}."
         yield line
 
 
-def _difference(ours: _Scores, theirs: _Scores, *, is_yes_or_no: bool) -> dict[str, Any]:
-    """Compare the prompts that have a score from both models. Scores that are all 0 or 1 also get McNemar's test."""
+def _difference(ours: _Scores, theirs: _Scores, interval_of: _Interval) -> dict[str, Any]:
+    """Compare the prompts that have a score from both models. Return nothing if there are none."""
     pairs = [(new, old) for new, old in zip(ours, theirs, strict=True) if new is not None and old is not None]
-    # The results have no question, so they are paired by their position.
-    after = [{"score": new, "correct": bool(new)} for new, _ in pairs]
-    before = [{"score": old, "correct": bool(old)} for _, old in pairs]
-    comparison = compare(before, after) if is_yes_or_no else compare_scores(before, after, "score")
-    if comparison is None:
+    if not pairs:
         return {}
-    low, high = comparison.interval or (None, None)
+    changes = [new - old for new, old in pairs]
+    interval = interval_of(changes)
+    low, high = interval or (None, None)
     return {
         "model": fmean(new for new, _ in pairs),
         "baseline": fmean(old for _, old in pairs),
-        "difference": comparison.difference,
+        "difference": fmean(changes),
         "low": low,
         "high": high,
-        "gained": len(comparison.gained),
-        "lost": len(comparison.lost),
-        "prompts": comparison.questions,
-        "significant": comparison.is_significant,
-        **({"p_value": comparison.p_value} if isinstance(comparison, Comparison) else {}),
+        "gained": sum(change > 0 for change in changes),
+        "lost": sum(change < 0 for change in changes),
+        "prompts": len(pairs),
+        "significant": excludes_zero(interval),
     }

@@ -55,6 +55,6 @@ def on_last_actions(totals: Sequence[float], responses: Sequence[Response], sour
         if not math.isfinite(total) or abs(total) > LARGEST_REWARD:
             raise RewardError(
                 f"{source} gave {total} for the response {response.text!r:.80} to {response.prompt.record.where}. "
-                "A reward must be a finite number of ordinary size; nothing was learned from it."
+                "A reward must be a finite number of ordinary size, so this one was not used."
             )
     return [on_last_action(total, r.trajectory.num_actions) for total, r in zip(totals, responses, strict=True)]

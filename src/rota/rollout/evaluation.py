@@ -22,7 +22,7 @@ from rota.trajectory import Trajectory
 Result = dict[str, Any]  # what is known of one response, as a results file holds it
 
 # A reward function may not log a metric under the names that are added to a summary later.
-_ADDED_LATER = ("epoch", "round", "accuracy", "results_file", "questions")
+_ADDED_LATER = ("epoch", "round", "accuracy", "results_file", "questions", "model", "settings")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def answer(
 
 def grade_answers(task: str, prompts: Sequence[Prompt], responses: Sequence[Response], context: Context) -> Evaluation:
     """Return the accuracy over all prompts. A response that was cut off is wrong, whatever it holds."""
-    evaluation = _ungraded(prompts, responses)
+    evaluation = ungraded(prompts, responses)
     in_order = [response for group in _by_prompt(prompts, responses) for response in group]
     grades = grade_responses("grade", task, in_order, context)
     for result, verdict in zip(evaluation.results, grades, strict=True):
@@ -91,7 +91,7 @@ def grade_answers(task: str, prompts: Sequence[Prompt], responses: Sequence[Resp
 
 def count_wins(prompts: Sequence[Prompt], responses: Sequence[Response]) -> Evaluation:
     """Return the share of an environment's episodes that were won as the accuracy. One that failed counts as lost."""
-    evaluation = _ungraded(prompts, responses)
+    evaluation = ungraded(prompts, responses)
     results = evaluation.results
     for result in results:
         result["correct"] = result.get("won", False)
@@ -108,7 +108,7 @@ def score_answers(
     scorer: Scorer, prompts: Sequence[Prompt], responses: Sequence[Response], when: ScoringStep
 ) -> Evaluation:
     """Return the mean reward with its interval, the mean of each source, the KL and the lengths."""
-    evaluation = _ungraded(prompts, responses)
+    evaluation = ungraded(prompts, responses)
     rollouts = scorer.score(responses, when)
     summary: dict[str, Any] = {}
     if scorer.rewards:
@@ -155,7 +155,7 @@ def _by_prompt(prompts: Sequence[Prompt], responses: Sequence[Response]) -> list
     ]
 
 
-def _ungraded(prompts: Sequence[Prompt], responses: Sequence[Response]) -> Evaluation:
+def ungraded(prompts: Sequence[Prompt], responses: Sequence[Response]) -> Evaluation:
     """Return the responses and their lengths, before anything has judged them."""
     groups = [list(map(_result, group)) for group in _by_prompt(prompts, responses)]
     summary = {

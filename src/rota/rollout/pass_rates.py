@@ -23,6 +23,7 @@ def with_pass_rates(evaluation: Evaluation, pass_reward: float) -> Evaluation:
     summary = evaluation.summary | {"samples_per_prompt": samples}
     if "accuracy" not in summary:
         summary["pass_reward"] = pass_reward
+        summary["without_reward"] = sum(not is_judged(result) for result in evaluation.results)
     for k in reported_ks(samples):
         rates = pass_rates(groups, k)
         low, high = rate_interval(rates, samples / k)
@@ -43,8 +44,16 @@ def pass_rates(groups: Sequence[Sequence[Result]], k: int) -> list[float]:
     return [pass_at_k(len(group), sum(result["passed"] for result in group), k) for group in groups]
 
 
-def difficulty(group: Sequence[Result]) -> Difficulty:
-    passed = [result["passed"] for result in group]
+def is_judged(result: Result) -> bool:
+    """Return whether a response has a grade or a reward."""
+    return result["correct"] is not None or result["reward"] is not None
+
+
+def difficulty(group: Sequence[Result]) -> Difficulty | None:
+    """Return a prompt's difficulty from those of its responses that were judged, or None if none was."""
+    passed = [result["passed"] for result in group if is_judged(result)]
+    if not passed:
+        return None
     if all(passed):
         return "too_easy"
     return "mixed" if any(passed) else "too_hard"

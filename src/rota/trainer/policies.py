@@ -75,8 +75,10 @@ def _open_compared(name: str, given: Config, first: Policy[Config]) -> Policy[Co
     pins = _with_date_of(checkpoint, first.pins)
     own = _trained_settings(given, checkpoint)
     config = first.config.model_copy(update={flag: own[flag] for flag in own.keys() & _WORDING})
-    if checkpoint.manifest and own.get("quant_bits", config.quant_bits) != config.quant_bits:
-        logger.warning(f"{name} was trained with another --quant_bits than it now gets. Both models get the same.")
+    trained = checkpoint.manifest.prompting if checkpoint.manifest else {}
+    for flag in sorted(trained.keys() & {"quant_bits", *_WORDING}):
+        if trained[flag] != getattr(config, flag):
+            logger.warning(f"{name} was trained with another --{flag} than it now gets. Both models get the same.")
     tokenizer = find_tokenizer(given.tokenizer_path, checkpoint, name, pins)
     template = first.prompt_format.chat_template
     if not checkpoint.manifest and not (template and tokenizer.chat_template):

@@ -16,7 +16,7 @@ class DataFlags(Flags):
         ...,
         "The prompts to train on. Give a JSON, JSON Lines, CSV, TSV, Parquet or text file, a folder or a glob of "
         "such files, a save_to_disk folder, or hf://datasets/OWNER/NAME[:CONFIG]@SPLIT. With --env, seeds:N stands "
-        "for N episodes that need no records, and the default is seeds:1024.",
+        "for N episodes that need no records. Default: seeds:1024 with --env. Otherwise this flag is required.",
         by_content=True,
     )
     label_file: RecordSource | None = Section.DATA.flag(
