@@ -82,7 +82,7 @@ def test_phases_have_their_mean_time_and_peak_memory(tmp_path):
 def test_warnings_that_hold_are_told_from_those_that_have_passed(tmp_path):
     text = read(write_run(tmp_path, lines(first_ratio_gap=[0.5, 0, 0], truncated_fraction=[0, 1, 1])))
     assert "Most answers are cut off Still holds: rounds 2 to 3 100% of the responses" in text
-    assert "Sampler and trainer disagree Has passed: round 1 " in text
+    assert "Sampler and trainer disagree Has ended: round 1 " in text
 
 
 def test_a_run_without_rounds(tmp_path):

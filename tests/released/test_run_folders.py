@@ -21,8 +21,8 @@ from tests.support.runs import all_responses
 NOT_REPEATABLE = {"seconds", "peak_memory_mb", "phase_memory_mb", "run_id", "base_model_name_or_path"}
 NOT_REPEATABLE |= {"log_dir", "save_dir", "actor_save_dir", "critic_save_dir", "tokenizer_path"}
 RESUMES_AT = {
-    "ppo": "round 4, of which these are kept: critic, reference, sample, score, score-function, score-grader, values",
-    "grpo": "round 2, of which these are kept: sample",
+    "ppo": "round 4, and keeping these phases: critic, reference, sample, score, score-function, score-grader, values",
+    "grpo": "round 2, and keeping these phases: sample",
     "sft": "round 3",
     "reward": "round 3",
 }

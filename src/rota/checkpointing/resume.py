@@ -118,7 +118,7 @@ def describe_start(start: Start, plan: RunPlan) -> str:
         return f"start   the run has finished its {rounds} round(s); a higher --{limit} extends it"
     if not SavedState.of(plan.paths).has_work():
         return "start   a new run"
-    phases = f", of which these are kept: {', '.join(start.kept)}" if start.kept else ""
+    phases = f", and keeping these phases: {', '.join(start.kept)}" if start.kept else ""
     return "; ".join([f"start   resuming at round {rounds + 1}{phases}", *start.changes.values()])
 
 

@@ -48,7 +48,8 @@ class RlCheckpointManager(CheckpointManager):
             self._folder.write_results(name, evaluation.results)
 
         self._mesh.on_lead(write)
-        console.log_evaluation(f"Held out, after {after}" if rounds else "Held out, before training", summary)
+        when = f"after {after}" if rounds else "before training"
+        console.log_evaluation(f"Held out, {when}, with greedy answers", summary)
         self._add_evaluation(line)  # last, since a resumed run takes it to mean that all the rest is done
 
     def _open(self, budgets: dict[str, Any]) -> list[dict[str, Any]]:

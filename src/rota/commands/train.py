@@ -5,6 +5,7 @@ from rota.checkpointing.rl_manager import RlCheckpointManager
 from rota.config.train import TrainConfig
 from rota.engine.session import Session
 from rota.log import logger
+from rota.monitoring.html import REPORT_FILE
 from rota.parallel.mesh import open_mesh
 from rota.stopping import StopWatcher
 from rota.trainer.hooks import Callbacks
@@ -31,4 +32,7 @@ def run_train(config: TrainConfig, watcher: StopWatcher, callbacks: Callbacks | 
                 logger.info(describe_memory(plan, session.context.budgets, mesh.hosts.size))
                 with trainer.trainer_hooks.around("fit"), trainer.maker_hooks.around("loop"):
                     run_rounds(trainer, checkpoints)
-    return result_of(config, checkpoints)
+    result = result_of(config, checkpoints)
+    if (page := result.log_dir / REPORT_FILE).is_file():
+        logger.info(f"The report is in {page}")
+    return result

@@ -38,8 +38,8 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
         f"{plan.total_rounds} round(s); "
         f"{plan.dtype}{weights} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
         f"round   {plan.samples_per_round} samples, {config.samples_per_prompt} of each prompt; "
-        f"{plan.steps_per_round} step(s) per round, in {config.inner_epochs} pass(es) with minibatches of "
-        f"{config.max_batch_size}",
+        f"{plan.steps_per_round} step(s) per round, in {config.inner_epochs} inner epoch(s) with minibatches of "
+        f"up to {config.max_batch_size}",
         *describe_prompts(plan.training_set, sources.tokenizer, plan.stop_ids),
     ]
     if any(checkpoint.base.is_meta for checkpoint in sources.checkpoints.values()):
