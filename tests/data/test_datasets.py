@@ -11,8 +11,9 @@ import pytest
 from rota import RotaError
 from rota.cli.main import main
 from rota.config.resolve import resolve_config
-from rota.data.examples import read_demonstrations, read_preferences
+from rota.data.demonstrations import read_demonstrations
 from rota.data.fields import Keys
+from rota.data.preferences import read_preferences
 from rota.data.records import read_records
 from tests.support import checkpoints
 from tests.support.runs import assert_identical_runs

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from rota import RotaError
-from rota.data.examples import read_demonstrations, read_preferences
+from rota.data.demonstrations import read_demonstrations
 from rota.data.fields import Keys
+from rota.data.preferences import read_preferences
 
 ASK, GOOD, BAD = (
     {"role": "user", "content": "Q"},

@@ -10,7 +10,7 @@ import pytest
 
 import rota
 from rota import RotaError
-from rota.data.examples import read_demonstrations
+from rota.data.demonstrations import read_demonstrations
 from rota.data.fields import Keys
 from rota.data.records import read_records
 from rota.data.unused_fields import report_unused_fields

@@ -8,8 +8,9 @@ import pytest
 import rota
 from rota import RotaError
 from rota.cli.main import main
-from rota.data.examples import read_demonstrations, read_preferences
+from rota.data.demonstrations import read_demonstrations
 from rota.data.fields import Keys
+from rota.data.preferences import read_preferences
 from rota.data.records import read_records
 from rota.engine.loading import Pins
 from tests.support.chat import chat_model, prompt_texts, rl_plan, supervised_plan, turn

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from rota.config.supervised import DpoConfig
-from rota.data.examples import Example, read_preferences
+from rota.data.examples import Example
 from rota.data.fields import Keys
+from rota.data.preferences import read_preferences
 from rota.data.prompts import PromptFormat
 from rota.engine.budgets import PlannedModel
 from rota.engine.forward import action_logprobs

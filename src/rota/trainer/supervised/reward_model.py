@@ -11,9 +11,10 @@ from rota.config.supervised import RewardModelConfig
 from rota.config.values import Pooling
 from rota.data.completions import completion_ids
 from rota.data.conversations import Turn, other_keys
-from rota.data.examples import Example, read_preferences
+from rota.data.examples import Example
 from rota.data.fields import Keys
 from rota.data.notices import Notices
+from rota.data.preferences import read_preferences
 from rota.data.prompt_checks import TemplateCheck
 from rota.data.prompts import Prompt, PromptFormat, Response
 from rota.data.transcripts import Transcript

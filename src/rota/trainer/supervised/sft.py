@@ -7,7 +7,8 @@ import torch
 from rota.algorithms import losses
 from rota.config.supervised import SftConfig
 from rota.data.completions import conversation_tokens
-from rota.data.examples import Example, read_demonstrations
+from rota.data.demonstrations import read_demonstrations
+from rota.data.examples import Example
 from rota.data.fields import Keys
 from rota.data.prompts import Prompt
 from rota.engine.model import Model
