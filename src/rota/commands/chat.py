@@ -53,7 +53,7 @@ def _greet(*, has_history: bool) -> None:
         f"Type a message and press Enter. {_RESET} starts a new conversation, and {_EXIT} or Ctrl-D ends the chat."
     ]
     if not has_history:
-        lines.append("This model has no chat template, so it continues each of your lines by itself.")
+        lines.append("This model has no chat template, so it continues each of your lines as a separate text.")
     print(*lines, sep="\n", file=sys.stderr)
 
 

@@ -14,7 +14,7 @@ ADVICE = (
     ("value_model", "Use --critic_ckpt_dir."),
     ("teacher_model teacher_model_name_or_path", "Use --teacher_ckpt_dir, and set --algorithm to distill."),
     ("processing_class tokenizer", "Use --tokenizer_path, or leave it out to get the model's own tokenizer."),
-    ("args", "Give each of its settings by itself."),
+    ("args", "Give each of its settings as a separate keyword."),
     # Adapters and number types
     ("peft_config", "Use --lora_rank, --lora_alpha and --lora_targets."),
     ("use_peft", "Leave it out. An adapter is trained unless --lora_rank is 0."),
