@@ -290,5 +290,5 @@ def test_the_help_names_the_command_and_its_flags(capsys):
     assert main(["dpo", "--help"]) == 0
     text = capsys.readouterr().out
     assert "--beta" in text
-    assert "Default: 1e-5, or 1e-6" in text
+    assert "Default: 1e-5 with LoRA, and 1e-6 if all weights are trained." in text
     assert "--reward_pooling" not in text

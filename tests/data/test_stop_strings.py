@@ -20,7 +20,7 @@ from rota.data.transcripts import classifier_transcript
 from rota.engine.model import Model
 from rota.rollout.scoring import Scorer
 from tests.support.checkpoints import EOS, hf_tokenizer, questions, save_sentencepiece, write_lines
-from tests.support.runs import assert_identical_runs, rollouts
+from tests.support.runs import assert_identical_runs, assert_same_answers, rollouts
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece", "byte fallback"])
@@ -145,7 +145,7 @@ def test_a_checkpoint_is_evaluated_with_its_stop_strings_unless_others_are_given
         return json.loads(next(folder.glob("results-*")).read_text())
 
     answers = evaluate(tmp_path / "a")
-    assert answers == json.loads((result.log_dir / result.evaluations[-1]["results_file"]).read_text())
+    assert_same_answers(next((tmp_path / "a").glob("results-*")), result)
     assert any(answer["finished"] and answer["output"].endswith(("s", "1")) for answer in answers)
     capsys.readouterr()
     assert evaluate(tmp_path / "b", "--stop", "s,1", "--stop=\\n") != answers

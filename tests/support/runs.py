@@ -1,5 +1,7 @@
 """Reading and comparing the files of runs."""
 
+import json
+
 import torch
 from safetensors.torch import load_file
 
@@ -8,6 +10,15 @@ from tests.support.checkpoints import read_lines
 
 def rollouts(log_dir, number=1):
     return read_lines(log_dir / "rollouts" / f"round-{number:05}.jsonl")
+
+
+def assert_same_answers(results_file, result):
+    """Assert that `rota evaluate` wrote the answers of the run's last evaluation, and named the run's actor."""
+    answers = json.loads((result.log_dir / result.evaluations[-1]["results_file"]).read_text())
+    assert json.loads(results_file.read_text()) == [
+        answer | {"passed": answer["correct"], "index": index, "model": str(result.actor_dir)}
+        for index, answer in enumerate(answers)
+    ]
 
 
 def all_responses(log_dir):

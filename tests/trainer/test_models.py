@@ -14,7 +14,7 @@ from tests.support.checkpoints import TEXTS, hf_tokenizer, llama, questions, sav
 from tests.support.families import FAMILIES, tiny
 from tests.support.gradients import fixed_experiences, one_update, textbook_losses
 from tests.support.models import TOKENS, assert_close, load, our_logits, our_values, their_logits, their_logprobs
-from tests.support.runs import assert_identical_runs, buffer, rollouts
+from tests.support.runs import assert_identical_runs, assert_same_answers, buffer, rollouts
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -90,4 +90,4 @@ def test_a_quantised_run_samples_and_is_evaluated_on_the_base_that_it_trains(tra
     flags = [f"--ckpt_dir={result.actor_dir}", "--task=gsm8k", f"--label_file={held_out}", f"--log_dir={tmp_path}/out"]
     assert main(["evaluate", *flags]) == 0
     (file,) = (tmp_path / "out").glob("results-*")
-    assert file.read_text() == (result.log_dir / result.evaluations[-1]["results_file"]).read_text()
+    assert_same_answers(file, result)

@@ -18,7 +18,7 @@ from tests.support.checkpoints import llama, questions, read_lines, save, with_l
 from tests.support.launch import succeed
 from tests.support.models import assert_close, their_logits, their_logprobs
 from tests.support.one_step import STEP_SIZE, gradient_descent
-from tests.support.runs import all_responses, assert_identical_runs, buffer, flat_adapter, rollouts
+from tests.support.runs import all_responses, assert_identical_runs, assert_same_answers, buffer, flat_adapter, rollouts
 from tests.support.shared_head import saved_head, their_shared_values
 
 TRAIN_IN_BOTH_LAYOUTS = """
@@ -167,7 +167,7 @@ def test_the_other_commands_take_the_actor_as_a_language_model(shared, tmp_path)
     actor = f"--ckpt_dir={result.actor_dir}"
     assert main(["evaluate", actor, "--task=gsm8k", f"--label_file={held_out}", f"--log_dir={tmp_path}/out"]) == 0
     (answers,) = (tmp_path / "out").glob("results-*")
-    assert answers.read_text() == (result.log_dir / result.evaluations[-1]["results_file"]).read_text()
+    assert_same_answers(answers, result)
 
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(result.actor_dir)
     assert main(["export", actor, "--format=hf", f"--out_dir={tmp_path}/merged"]) == 0
