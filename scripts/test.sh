@@ -11,6 +11,7 @@ cd "$root"
 ruff check .
 ruff format --check .
 lint-imports --no-logo
+export PYTHONPATH=$root/tests/support/startup${PYTHONPATH:+:$PYTHONPATH} # its sitecustomize.py speeds up every process
 
 # These cover the formulas, the flags, sampling, a round of training and the main commands, each on a tiny model.
 quick_tests=(

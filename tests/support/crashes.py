@@ -10,6 +10,7 @@ import sys
 from itertools import count
 from pathlib import Path
 
+import torch._dynamo  # noqa: F401 (the first optimizer imports it, in every fork)
 import transformers
 
 from rota.cli.main import main
