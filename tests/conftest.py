@@ -10,7 +10,9 @@ import transformers
 import rota
 from tests.support import checkpoints
 from tests.support.hooks import count_digits
+from tests.support.launch import ONEDNN_CACHES
 
+os.environ.update(ONEDNN_CACHES)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

@@ -70,7 +70,7 @@ def test_the_custom_loss_and_its_callback_log_their_metrics(actor_dir, tmp_path,
 @pytest.mark.parametrize(("name", "adapter"), [("ppo", "actor"), ("custom_loss", "actor/latest")])
 def test_two_ranks_train_as_one_does(actor_dir, tmp_path, untrained, name, adapter):
     example(name)["main"](actor_dir, tmp_path / "one", rounds=2)
-    succeed(EXAMPLES / f"{name}.py", "--model", actor_dir, "--out", tmp_path / "two", "--rounds", 2, ranks=2)
+    succeed(EXAMPLES / f"{name}.py", "--model", actor_dir, "--out", tmp_path / "two", "--rounds", 2, ranks=2, fork=True)
     assert_same_training(tmp_path / "two" / adapter, tmp_path / "one" / adapter, untrained)
 
 

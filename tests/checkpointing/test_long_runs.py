@@ -28,6 +28,13 @@ def run(train, tmp_path):
     return lambda **flags: train(**TEN_ROUNDS | {"log_dir": tmp_path / "run"} | flags)
 
 
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, actor_dir):
+    """The result of the ten rounds when each one is saved. Shared between tests: do not change it."""
+    flags = {"reward_fn": hooks.count_digits, "lr": 1e-3, "device": "cpu", **TEN_ROUNDS}
+    return rota.train(actor_ckpt_dir=actor_dir, log_dir=tmp_path_factory.mktemp("unbroken"), **flags)
+
+
 def saved_round(log_dir):
     return int((log_dir / "actor/latest").resolve().parent.name.removeprefix("round-"))
 
@@ -50,14 +57,13 @@ def assert_same_results(result, expected):
         ({"save_every": 4, "label_file": questions(1, 50), "eval_every": 6}, [1, 4, 6, 8, 10]),
     ],
 )
-def test_only_some_rounds_are_saved_and_the_result_is_the_same(run, train, monkeypatch, flags, rounds):
-    expected = train(**TEN_ROUNDS)
+def test_only_some_rounds_are_saved_and_the_result_is_the_same(run, unbroken, monkeypatch, flags, rounds):
     folders = []
     write = Snapshot.write
     monkeypatch.setattr(
         Snapshot, "write", lambda self, to, *rest: folders.append(to.parent.name) or write(self, to, *rest)
     )
-    assert_same_results(run(**flags), expected)
+    assert_same_results(run(**flags), unbroken)
     assert folders == [f"round-{number:05}.unfinished" for number in rounds for _ in ("critic", "actor")]
 
 
@@ -71,7 +77,7 @@ def test_only_some_rounds_are_saved_and_the_result_is_the_same(run, train, monke
     ],
 )
 def test_a_kill_loses_the_rounds_since_the_save_and_a_stop_does_not(
-    run, train, tmp_path, monkeypatch, owner, method, call, error, saved
+    run, unbroken, tmp_path, monkeypatch, owner, method, call, error, saved
 ):
     calls = itertools.count(1)
     work = getattr(owner, method)
@@ -85,7 +91,7 @@ def test_a_kill_loses_the_rounds_since_the_save_and_a_stop_does_not(
     with pytest.raises((Killed, KeyboardInterrupt)):
         run(save_every=4)
     assert (saved_round(tmp_path / "run"), len(read_lines(tmp_path / "run/metrics.jsonl"))) == (saved, 6)
-    assert_same_results(run(save_every=4), train(**TEN_ROUNDS))
+    assert_same_results(run(save_every=4), unbroken)
 
 
 @pytest.mark.parametrize(("every", "epochs"), [(2, [1, 2, 3, 4, 5]), (6, [2, 4, 5]), ("1h", [5])])

@@ -163,17 +163,16 @@ def test_a_run_that_had_not_begun_takes_new_settings(run, train, monkeypatch):
     "name",
     ["actor/adapter_model.safetensors", "critic/optimizer.safetensors", "progress/content.pt", "actor/checksums.json"],
 )
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:-3] + bytes([data[-3] ^ 0x80]) + data[-2:], lambda data: data[:50], None]
-)
-def test_a_damaged_round_is_named_and_the_run_can_resume_from_the_one_before(run, train, name, damage):
+def test_a_damaged_round_is_named_and_the_run_can_resume_from_the_one_before(run, train, name):
     log_dir = run().log_dir
     file = log_dir / "state" / "round-00002" / name
-    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
-    before = files_of(log_dir)
-    with pytest.raises(RotaError, match=rf"{name} is damaged.*remove it, to go on after round 1"):
-        run(epochs=2)
-    assert files_of(log_dir) == before
+    data = file.read_bytes()
+    for damaged in data[:-3] + bytes([data[-3] ^ 0x80]) + data[-2:], data[:50], None:
+        file.write_bytes(damaged) if damaged else file.unlink()
+        before = files_of(log_dir)
+        with pytest.raises(RotaError, match=rf"{name} is damaged.*remove it, to go on after round 1"):
+            run(epochs=2)
+        assert files_of(log_dir) == before
     shutil.rmtree(file.parents[1])
     assert_identical_runs(run(epochs=2).log_dir, train(rollout_size=4, epochs=2).log_dir)
 

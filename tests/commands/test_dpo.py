@@ -236,7 +236,7 @@ def test_two_ranks_train_as_one(dpo, command, tmp_path):
     ]
     script = tmp_path / "all.py"
     script.write_text(f"from rota.cli.main import main\nassert not any(map(main, {lines}))")
-    succeed(script, ranks=2)
+    succeed(script, ranks=2, fork=True)
 
     for rank in 4, 0:
         alone = dpo(f"alone-{rank}", lora_rank=rank, **flags)

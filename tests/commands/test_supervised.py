@@ -157,7 +157,7 @@ def test_two_ranks_train_as_one(fit, tmp_path):
         fit("reward", "reward", words=True, tensor_parallel_size=1, max_batch_size=3),
     ]
     (script := tmp_path / "both.py").write_text(f"from rota.cli.main import main\nassert not any(map(main, {lines}))")
-    succeed(script, ranks=2)
+    succeed(script, ranks=2, fork=True)
     for command, flags in ("sft", {}), ("reward", {"max_batch_size": 3}):
         alone, start = fit(command, f"{command}-1", **flags), fit(command, f"{command}-0", lr=0)
         assert_same_training(*(folder / "epoch-1" for folder in (tmp_path / command, alone, start)))

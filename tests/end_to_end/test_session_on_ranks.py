@@ -53,7 +53,7 @@ def test_every_rank_hears_of_a_mistake_and_then_trains_as_one_rank_does(actor_di
     script = tmp_path / "loop.py"
     script.write_text(LOOP)
     succeed(script, actor_dir, tmp_path / "one", 1)
-    printed = succeed(script, actor_dir, tmp_path / "two", tensor_parallel_size, ranks=2).stdout
+    printed = succeed(script, actor_dir, tmp_path / "two", tensor_parallel_size, ranks=2, fork=True).stdout
     for rank in 0, 1:
         assert f"Rank {rank}: The ranks were given different prompts." in printed
         assert f"Rank {rank}: The loss fails_on_one_trajectory raised AssertionError" in printed

@@ -117,7 +117,7 @@ def test_each_family_gives_one_ranks_run_on_two_that_stop_and_resume(tmp_path):
         flags |= {"critic_ckpt_dir": f"{tmp_path}/{names[at - 1]}-scorer", "lora_rank": 4 * (at % 2), "device": "cpu"}
         runs.append(flags | {"reward_model_ckpt_dir": f"{tmp_path}/{names[at - 2]}-scorer"})
     (tmp_path / "runs.py").write_text(TRAIN_AND_EXTEND)
-    succeed(tmp_path / "runs.py", json.dumps(runs), ranks=2)
+    succeed(tmp_path / "runs.py", json.dumps(runs), ranks=2, fork=True)
     for flags in runs:
         on_one = rota.train(**flags, epochs=2, log_dir=f"{flags['actor_ckpt_dir']}-1")
         on_two = Path(f"{flags['actor_ckpt_dir']}-2")
@@ -138,7 +138,7 @@ def test_the_objectives_a_judge_and_a_teacher_give_one_ranks_run_on_two(tmp_path
         }
         runs = [common | flags | {"log_dir": str(tmp_path / name)} for name, flags in by_name.items()]
         (tmp_path / "runs.py").write_text(TRAIN_IN_BOTH_LAYOUTS)
-        succeed(tmp_path / "runs.py", json.dumps(runs), ranks=2)
+        succeed(tmp_path / "runs.py", json.dumps(runs), ranks=2, fork=True)
         assert len(judge.requests) == 2 * 18
         for flags in runs:
             on_one = rota.train(**flags)
@@ -160,7 +160,7 @@ def test_stop_strings_min_p_and_template_variables_give_one_ranks_run_on_two(tmp
     words = [*(f"--{flag}={value}" for flag, value in flags.items()), "--stop=+", "--stop=?"]
     words += [f"--tensor_parallel_size={tensor_size}", f"--log_dir={tmp_path}/two"]
     for epochs in 1, 2:
-        succeed(PPO_TRAIN, *words, f"--epochs={epochs}", ranks=2)
+        succeed(PPO_TRAIN, *words, f"--epochs={epochs}", ranks=2, fork=True)
 
     on_one = rota.train(**flags, stop=["+", "?"], epochs=2, log_dir=tmp_path / "one")
     assert all_responses(tmp_path / "two") == all_responses(on_one.log_dir)

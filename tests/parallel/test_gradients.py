@@ -31,7 +31,7 @@ def test_every_layout_finds_one_ranks_gradients(tmp_path, ranks, tensor_sizes, d
         whole = save(tmp_path / f"{family}-whole", model)
         folders += [whole, save(tmp_path / family, adapted(model, whole))]
     folders.append(shutil.copytree(folders[0], tmp_path / "odd-4bit"))
-    succeed(gradients.__file__, tmp_path, device, ",".join(map(str, tensor_sizes)), *folders, ranks=ranks)
+    succeed(gradients.__file__, tmp_path, device, ",".join(map(str, tensor_sizes)), *folders, ranks=ranks, fork=True)
     assert_one_ranks_gradients(tmp_path, folders, ranks * len(tensor_sizes))
 
 
@@ -39,7 +39,7 @@ def test_replicas_of_transformers_modules_find_one_ranks_gradients(tmp_path):
     hybrid = recent_model("lfm2")
     adapter = with_lora(hybrid, save(tmp_path / "base", hybrid), target_modules=["q_proj", "in_proj", "w2"])
     folders = [save(tmp_path / "hybrid", adapter), save(tmp_path / "mixture-whole", recent_model("gpt_oss"))]
-    succeed(gradients.__file__, tmp_path, "cpu", "1", *folders, ranks=2)
+    succeed(gradients.__file__, tmp_path, "cpu", "1", *folders, ranks=2, fork=True)
     assert_one_ranks_gradients(tmp_path, folders, 2)
 
 

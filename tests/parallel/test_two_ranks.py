@@ -17,7 +17,7 @@ def ranks(request, tmp_path_factory):
         pytest.skip("needs two GPUs")
     out = tmp_path_factory.mktemp("ranks")
     folder = save(out / "actor", with_lora(llama(), save(out / "base", llama())))
-    succeed(two_ranks.__file__, out, request.param, folder, out / "base", ranks=2)
+    succeed(two_ranks.__file__, out, request.param, folder, out / "base", ranks=2, fork=True)
     return [torch.load(out / f"rank-{rank}.pt") for rank in range(2)]
 
 

@@ -8,9 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parents[2]
 PPO_TRAIN = ROOT / "ppo_train.py"
 NO_DNS = {"RES_OPTIONS": "attempts:0"}  # PyTorch's TCP store asks the name server about its peers, even on loopback
+# oneDNN needs a millisecond to compile each new shape, and the tests meet the same tiny shapes again and again.
+# Only pytest's own processes get these larger caches. Their children have Rota's limits, as a user's run does.
+ONEDNN_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "4096", "LRU_CACHE_CAPACITY": "4096"}
 
 
 def free_port():
@@ -21,15 +26,21 @@ def free_port():
 
 def child_environment(env=None):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", **NO_DNS, **(env or {})}
+    inherited = {name: value for name, value in os.environ.items() if name not in ONEDNN_CACHES}
+    environment = {**inherited, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", **NO_DNS, **(env or {})}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return environment
 
 
 @contextlib.contextmanager
-def started(*words, ranks=None, env=None):
-    """Run Python with these arguments during the block. With `ranks`, it runs under torchrun."""
-    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
+def started(*words, ranks=None, fork=False, env=None):
+    """Run Python with these arguments during the block. With `ranks`, it runs under torchrun.
+
+    With `fork`, the ranks of a script start sooner. Leave it out to test how ranks start, fail or end.
+    """
+    can_fork = fork and not torch.cuda.is_available()  # a fork cannot use CUDA if its parent has
+    torchrun = "tests.support.forking_torchrun" if can_fork else "torch.distributed.run"
+    launcher = ["-m", torchrun, f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
     command = [sys.executable, *([*launcher, f"--master_port={free_port()}"] if ranks else []), *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=child_environment(env), **pipes) as child:

@@ -8,10 +8,10 @@ import statistics
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from rota import RotaError
 from tests.support.checkpoints import edit_json, llama, questions, read_lines, save, with_lora, write_lines
-from tests.support.models import their_logits
 from tests.support.runs import assert_identical_runs, buffer, flat_adapter, rollouts
 
 
@@ -112,14 +112,13 @@ def test_the_logged_kl_is_the_policys_also_if_sampling_is_narrowed(train, tmp_pa
     policy = with_lora(llama(), actor_dir, lora_alpha=4)
     flags = {"actor_ckpt_dir": save(tmp_path / "policy", policy), "reference_ckpt_dir": actor_dir}
     result = train(**flags, **narrowing, algorithm="grpo", samples_per_prompt=64, max_batch_size=512, inner_epochs=1)
-    reference = llama()
+    rows = rollouts(result.log_dir)
+    texts = [torch.tensor(row["prompt_ids"] + row["response_ids"]) for row in rows]
+    inputs = pad_sequence(texts, batch_first=True)  # on the right, where no real token attends to it
+    ours, theirs = (model(inputs).logits.log_softmax(2) for model in (policy, llama()))
     exact = []
-    for row in rollouts(result.log_dir):
-        inputs = row["prompt_ids"] + row["response_ids"][:-1]
-        ours, theirs = (
-            their_logits(m, inputs)[len(row["prompt_ids"]) - 1 :].log_softmax(1) for m in (policy, reference)
-        )
-        exact += (ours.exp() * (ours - theirs)).sum(1).tolist()
+    for row, text, kl in zip(rows, texts, (ours.exp() * (ours - theirs)).sum(2), strict=True):
+        exact += kl[len(row["prompt_ids"]) - 1 : len(text) - 1].tolist()
     assert result.metrics[0]["kl"] == pytest.approx(statistics.fmean(exact), rel=0.08)
 
 

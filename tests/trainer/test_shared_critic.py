@@ -197,7 +197,7 @@ def test_two_ranks_that_stop_and_resume_give_one_ranks_run(tmp_path, actor_dir, 
     flags = {"actor_ckpt_dir": str(actor_dir), "reward_model_ckpt_dir": str(reward_dir), "train_file": questions(5)}
     flags |= {"critic": "shared", "max_new_tokens": 6, "lr": 1e-3, "critic_lr": 1e-2, "device": "cpu"}
     (tmp_path / "runs.py").write_text(TRAIN_IN_BOTH_LAYOUTS)
-    succeed(tmp_path / "runs.py", json.dumps(flags), tmp_path, ranks=2)
+    succeed(tmp_path / "runs.py", json.dumps(flags), tmp_path, ranks=2, fork=True)
     on_one = rota.train(**flags, epochs=2, log_dir=tmp_path / "one")
     for on_two in tmp_path / "tensor-1", tmp_path / "tensor-2":
         assert all_responses(on_two) == all_responses(on_one.log_dir)
