@@ -10,7 +10,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import CHAT_TEMPLATE, questions, read_lines, write_lines
 from tests.support.judge_server import judge_server
 from tests.support.launch import succeed
-from tests.support.runs import rollouts
+from tests.support.runs import assert_same_answers, rollouts
 
 REWARDS = """
 from collections import Counter
@@ -90,11 +90,7 @@ def test_a_checkpoint_is_evaluated_as_in_its_run(train, tmp_path, actor_dir, cap
     in_run = result.evaluations[-1]
     (file,) = (tmp_path / "out").glob("results-*")
     assert file.name == f"results-{round(in_run['accuracy'], 4)}.json"
-    named = [
-        row | {"passed": row["correct"], "index": index, "model": str(result.actor_dir)}
-        for index, row in enumerate(read(result.log_dir / in_run["results_file"]))
-    ]
-    assert read(file) == named
+    assert_same_answers(file, result)
     summary = read(file.with_name(file.name.replace("results", "summary")))
     assert (summary["model"], summary["results_file"]) == (str(result.actor_dir), file.name)
     assert in_run.keys() - summary.keys() == {"epoch", "round", "questions"}
