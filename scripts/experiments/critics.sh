@@ -7,7 +7,7 @@ use_rota
 
 run() { # takes the task, the method, the seconds of CPU time, the learning rate, and the seed
     python "$root/scripts/experiments/critics.py" --task "$1" --method "$2" --seconds "$3" --lr "$4" --seed "$5" \
-        --dtype bf16 --split held_out --log_dir "runs/critics/$1-$2-$5" | tail -n 1
+        --dtype fp32 --split held_out --log_dir "runs/critics/$1-$2-$5" | tail -n 1
 }
 
 for seed in 0 1 2; do
