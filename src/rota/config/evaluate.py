@@ -58,6 +58,17 @@ class EvaluateConfig(
             raise ValueError(f"{deciding[0]} and {deciding[1]} both decide which answers are right. Give one.")
         return self
 
+    @model_validator(mode="after")
+    def _check_that_there_is_a_reward_to_change(self) -> Self:
+        if any(kind != "grader" for kind, _ in self.reward_weights):
+            return self
+        for flag in "grader_weight", "truncation_penalty", "overlong_buffer":
+            if self.differs_from_default(flag):
+                raise ValueError(
+                    f"--{flag} changes the reward, but with --task alone only the accuracy is measured. Leave it out."
+                )
+        return self
+
 
 def evaluate_config(flags: Mapping[str, Any]) -> EvaluateConfig:
     """Return the config. With a --config for training, it evaluates as that run would.
