@@ -33,6 +33,14 @@ def test_the_summary_and_the_warnings_before_any_weights_load(command, tmp_path,
     assert ("3 prompts, accuracy" in out) == (name == "train")
 
 
+def test_the_summary_names_an_adapter_and_counts_a_part_of_an_epoch(command, train, actor_dir, capsys):
+    adapter = train().actor_dir
+    capsys.readouterr()
+    _, out, _ = command("check", f"--reference_ckpt_dir={adapter}", "--rollout_size=1", "--max_rounds=2")
+    assert f"KL to   {adapter.resolve()}, an adapter on {actor_dir} (" in out
+    assert "run     3 prompts, 0.667 epoch(s), 2 round(s)" in out
+
+
 def test_it_says_whether_a_run_would_resume_and_changes_nothing(command, tmp_path):
     command("train")
     before = files_of(tmp_path)

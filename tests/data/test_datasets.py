@@ -155,7 +155,7 @@ def test_a_name_on_the_hub_picks_a_config_and_a_split(actor_dir, capsys):
     assert main([*words, "hf://datasets/acme/sums:easy@train[2:5]"]) == 0
     output = capsys.readouterr().out
     assert "3 prompts" in output
-    assert "is hf://datasets/acme/sums:easy@train[2:5], row 1, with the label '2'" in output
+    assert "comes from hf://datasets/acme/sums:easy@train[2:5], row 1, with the label '2'" in output
 
 
 @pytest.mark.usefixtures("hub")

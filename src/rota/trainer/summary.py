@@ -27,6 +27,7 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
     if config.quant_bits:
         weights = f" with {config.quant_bits}-bit bases"
     layout = f", {plan.tensor_size} tensor x {ranks // plan.tensor_size} data parallel" if ranks > 1 else ""
+    kind_of_records = "prompts" if plan.training_set[0].record.fields else "seeds"
     lines = [
         f"actor   {describe_model(sources.actor)}",
         f"critic  {_describe_critic(plan)}",
@@ -34,8 +35,8 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
         *([f"KL to   {describe_model(sources.reference)}"] if sources.reference else []),
         *_describe_own_functions(config),
         *_describe_episodes(plan),
-        f"run     {len(plan.training_set)} prompts, {plan.epoch_of(plan.total_rounds)} epoch(s), "
-        f"{plan.total_rounds} round(s); "
+        f"run     {len(plan.training_set)} {kind_of_records}, "
+        f"{plan.total_rounds / plan.rounds_per_epoch:.3g} epoch(s), {plan.total_rounds} round(s); "
         f"{plan.dtype}{weights} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
         f"round   {plan.samples_per_round} samples, {config.samples_per_prompt} of each prompt; "
         f"{plan.steps_per_round} step(s) per round, in {config.inner_epochs} inner epoch(s) with minibatches of "
@@ -78,16 +79,22 @@ def describe_prompts(prompts: Sequence[Prompt], tokenizer: Tokenizer, stop_ids: 
     stops = ", ".join([*stop_tokens, *map(repr, first.stop)])
     return [
         f"prompt  {shown}",
-        f"        is {first.record.where}, {'without a label' if label is None else f'with the label {label!r:.60}'}",
+        f"        comes from {first.record.where}{'' if label is None else f', with the label {label!r:.60}'}",
         f"tokens  prompts have {min(lengths)} to {max(lengths)} (median {median_low(lengths)}), and leave at least "
         f"{min(prompt.max_new_tokens for prompt in prompts)} for a response, which stops at {stops or 'nothing'}",
     ]
 
 
 def describe_model(checkpoint: Checkpoint) -> str:
+    """Return a model's name and size. An adapter is named together with its base."""
     size = body_size(checkpoint.base.spec)
     rounded = f"{size / 1e9:.1f}B" if size >= 1e9 else f"{size / 1e6:.3g}M"
-    return f"{checkpoint.base.location.name} ({rounded}{' + its adapter' if checkpoint.adapter.loras else ''})"
+    base = f"{checkpoint.base.location.name} ({rounded})"
+    if not checkpoint.adapter.loras:
+        return base
+    if checkpoint.adapter_name:
+        return f"{checkpoint.adapter_name}, an adapter on {base}"
+    return f"{base}, with the adapter that its files hold"
 
 
 def _describe_own_functions(config: TrainConfig) -> list[str]:
@@ -135,9 +142,8 @@ def _describe_reward(plan: Plan) -> str:
     if sources.teacher:
         names["teacher"] = f"the log-probabilities of the teacher {describe_model(sources.teacher)}"
     if sources.reward_model:
-        names["model"] = (
-            f"{describe_model(sources.reward_model.checkpoint)}, {sources.reward_model.reading.pooling} pooling"
-        )
+        pooling = sources.reward_model.reading.pooling
+        names["model"] = f"{describe_model(sources.reward_model.checkpoint)}, with --reward_pooling {pooling}"
     elif sources.classifier:
         names["model"] = sources.classifier.classifier.describe()
     recorded = config.recorded()["reward_fn"]

@@ -58,7 +58,7 @@ class RewardModelTask(SupervisedTask[RewardModelConfig, Transcript]):
         super().__init__(config, checkpoint, form, stop_ids)
         self.weights = scorer_weights(checkpoint)
         self.pooling = config.reward_pooling or checkpoint.pooling
-        self.use_of_response = f"scored ({self.pooling} pooling)"
+        self.use_of_response = f"scored, with --reward_pooling {self.pooling}"
         self.is_verifier = checkpoint.is_verifier and form.chat_template is None
         self._transcribe = transcriber(checkpoint, form, self.pooling, form.tokenizer, is_verifier=self.is_verifier)
         self._template_check = TemplateCheck(form, self.notices)
