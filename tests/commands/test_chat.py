@@ -62,7 +62,9 @@ def test_an_adapter_and_its_base_answer_as_in_peft_with_the_runs_settings(chat, 
     assert chat(adapter, QUESTIONS).out.splitlines() == trained
     side_by_side = [f"[{adapter}] {a}\n[{chat_dir}] {b}\n" for a, b in zip(trained, untrained, strict=True)]
     for base in chat_dir, "base":
-        assert chat(adapter, QUESTIONS, f"--compare={base}").out == "".join(side_by_side)
+        printed = chat(adapter, QUESTIONS, f"--compare={base}")
+        assert printed.out == "".join(side_by_side)
+        assert f"The reply of {chat_dir} was cut off after 7 tokens." in printed.err
 
 
 def test_reset_forgets_the_conversation_and_exit_ends_it(chat, chat_dir):

@@ -43,7 +43,7 @@ def chat(config: ChatConfig) -> None:
                 if message.strip() == _RESET:
                     conversation.reset()
                 else:
-                    _show_reply(conversation, message, f"[{name}] " if config.compare else "")
+                    _show_reply(conversation, message, name if config.compare else None)
 
 
 def _greet(*, has_history: bool) -> None:
@@ -74,8 +74,11 @@ def _messages() -> Iterator[str]:
         raise RotaError("The input is not valid UTF-8. Convert it, for example with iconv.") from None
 
 
-def _show_reply(conversation: Conversation, message: str, heading: str) -> None:
-    """Print the reply as it is generated. In a terminal, a message that is refused does not end the chat."""
+def _show_reply(conversation: Conversation, message: str, model_name: str | None) -> None:
+    """Print the reply as it is generated, after `model_name` if that is given.
+
+    In a terminal, a message that is refused does not end the chat.
+    """
     try:
         prompt = conversation.prompt_for(message)
     except RotaError as error:
@@ -83,11 +86,13 @@ def _show_reply(conversation: Conversation, message: str, heading: str) -> None:
             raise
         logger.warning(str(error))
         return
-    _write(heading)
+    if model_name:
+        _write(f"[{model_name}] ")
     is_finished = conversation.reply(prompt, _write)
     _write("\n")
     if not is_finished:
-        logger.warning(f"The reply was cut off after {prompt.max_new_tokens} tokens. --max_new_tokens allows more.")
+        subject = f"The reply of {model_name}" if model_name else "The reply"
+        logger.warning(f"{subject} was cut off after {prompt.max_new_tokens} tokens. --max_new_tokens allows more.")
 
 
 def _write(text: str) -> None:
