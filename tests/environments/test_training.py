@@ -88,7 +88,7 @@ def test_other_rewards_read_the_environments_prompt_and_the_last_turn(play, rewa
         assert row["reward"] == pytest.approx(2 * sum(row["turn_rewards"]) + 1 + row["reward_parts"]["model"], abs=1e-5)
 
 
-def test_held_out_episodes_have_seeds_of_their_own_and_count_wins(play, tmp_path, actor_dir):
+def test_held_out_episodes_have_seeds_of_their_own_and_count_wins(play, capsys):
     seeds = []
 
     class Parity:
@@ -105,6 +105,10 @@ def test_held_out_episodes_have_seeds_of_their_own_and_count_wins(play, tmp_path
     assert before == after
     assert max(training) < _TRAINING_SEEDS < min(before) - 10**7
     assert [(line["accuracy"], line["reward_mean"]) for line in run.evaluations] == [(0.25, pytest.approx(0.9))] * 2
+    printed = capsys.readouterr().out
+    assert "run     4 seeds, 1 epoch(s)" in printed
+    assert printed.count("8 games, won 25.0% (95% interval 7.1% to 59.1%), reward 0.9000") == 2
+    assert "Accuracy" not in printed + (run.log_dir / "report.html").read_text()
 
 
 def test_evaluate_plays_the_episodes_that_the_run_was_evaluated_on(play, tmp_path):

@@ -81,8 +81,8 @@ def test_phases_have_their_mean_time_and_peak_memory(tmp_path):
 
 def test_warnings_that_hold_are_told_from_those_that_have_passed(tmp_path):
     text = read(write_run(tmp_path, lines(first_ratio_gap=[0.5, 0, 0], truncated_fraction=[0, 1, 1])))
-    assert "Most answers are cut off Still holds: rounds 2 to 3 100% of the responses" in text
-    assert "Sampler and trainer disagree Has ended: round 1 " in text
+    assert "Most answers are cut off This was seen in rounds 2 to 3, and is still so. 100% of the responses" in text
+    assert "Sampler and trainer disagree This was seen in round 1, but not since then. " in text
 
 
 def test_a_run_without_rounds(tmp_path):
@@ -194,6 +194,8 @@ def test_games_that_were_gained_show_their_turns_and_make_no_claim_about_form(tm
     messages = [{"role": "assistant", "content": "475"}, {"role": "user", "content": "higher"}]
     before, after = ([result("Guess", predict, messages=messages, won=False)] for predict in ("lost", "7"))
     page = render_report(write_run(tmp_path, lines(turns=[1]), {0: before, 1: after}, env="game.py:Game"), None)
-    assert page.count("assistant: 475\nuser: higher") == 2
+    assert page.count("model: 475\nenvironment: higher") == 2
+    assert "Held-out games<" in page
+    assert "Games gained and lost" in page
     assert "1 gained and 0 lost" in page
     assert "finished and readable" not in page

@@ -47,13 +47,9 @@ def describe_supervised(line: Mapping[str, Any]) -> str:
 
 
 def log_evaluation(title: str, summary: Mapping[str, float]) -> None:
-    parts = [f"{summary['records']} prompts"]
-    if summary.get("samples_per_prompt", 1) > 1:
-        parts[0] += f" with {summary['samples_per_prompt']} responses each"
-    if "accuracy" in summary:
-        interval = f"{summary['accuracy_low']:.1%} to {summary['accuracy_high']:.1%}"
-        missing = "failed" if "reward_env" in summary else "unreadable"
-        parts += [f"accuracy {summary['accuracy']:.1%} (95% interval {interval})", f"{summary['missing']} {missing}"]
+    """Log an evaluation's main figures."""
+    counts_wins = "reward_env" in summary
+    parts = _describe_wins(summary) if counts_wins else _describe_answers(summary)
     if "reward_mean_low" in summary:
         interval = f"{summary['reward_mean_low']:z.4f} to {summary['reward_mean_high']:z.4f}"
         parts.append(f"reward {summary['reward_mean']:z.4f} (95% interval {interval})")
@@ -64,6 +60,27 @@ def log_evaluation(title: str, summary: Mapping[str, float]) -> None:
     parts += [f"{summary['turns']:.1f} turns"] if "turns" in summary else []
     parts += [f"{summary['cut_off']} cut off", f"mean length {summary['response_length']:.1f}"]
     logger.info(f"{title}: {', '.join(parts)}")
-    if "accuracy" in summary:
+    if "accuracy" in summary and not counts_wins:
         # llama-rlhf's line, to the letter: its users grep for it.
         logger.info(f"Evaluate Accuracy:  {round(summary['accuracy'], 4)} Missing:  {summary['missing']}")
+
+
+def _describe_answers(summary: Mapping[str, float]) -> list[str]:
+    samples = summary.get("samples_per_prompt", 1)
+    size = f"{summary['records']} prompts" + (f" with {samples} responses each" if samples > 1 else "")
+    if "accuracy" not in summary:
+        return [size]
+    return [size, f"accuracy {_accuracy_with_interval(summary)}", f"{summary['missing']} unreadable"]
+
+
+def _describe_wins(summary: Mapping[str, float]) -> list[str]:
+    samples = summary.get("samples_per_prompt", 1)
+    size = f"{summary['records']} games" + (f" with {samples} episodes each" if samples > 1 else "")
+    parts = [size, f"won {_accuracy_with_interval(summary)}"]
+    if summary["missing"]:
+        parts.append(f"{summary['missing']} could not be played")
+    return parts
+
+
+def _accuracy_with_interval(summary: Mapping[str, float]) -> str:
+    return f"{summary['accuracy']:.1%} (95% interval {summary['accuracy_low']:.1%} to {summary['accuracy_high']:.1%})"

@@ -115,7 +115,10 @@ def held_out_chart(measure: str | None, evaluations: Mapping[str, Sequence[Line]
     if measure is None:
         return None
     series = {name: _with_intervals(lines, measure) for name, lines in evaluations.items()}
-    title = "Accuracy" if measure == "accuracy" else "Held-out reward"
+    counts_wins = all("reward_env" in line for lines in evaluations.values() for line in lines)
+    title = "Held-out reward"
+    if measure == "accuracy":
+        title = "Games won" if counts_wins else "Accuracy"
     return line_chart(title, "Greedy answers by round, with 95% intervals", series, is_share=measure == "accuracy")
 
 

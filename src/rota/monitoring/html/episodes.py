@@ -63,7 +63,7 @@ def turns_of(record: Line, tokenizer: Tokenizer | None, scales: Sequence[Scale])
 def transcript(result: Line) -> Any:
     """Return the answer of a held-out result. For an episode, that is each of its messages on a line."""
     messages = _list_of(result, "messages", dict)
-    lines = [f"{message.get('role')}: {message.get('tool_calls') or message.get('content')}" for message in messages]
+    lines = [f"{_sender(message)}: {message.get('tool_calls') or message.get('content')}" for message in messages]
     return "\n".join(lines) or result.get("output", "")
 
 
@@ -75,9 +75,15 @@ def _observations(messages: Sequence[Line]) -> dict[int, list[tuple[str, Any]]]:
         if message.get("role") == "assistant":
             index += 1
         else:
-            sender = f"tool {message.get('name', '')}" if message.get("role") == "tool" else "environment"
-            by_turn[index].append((sender, message.get("content", "")))
+            by_turn[index].append((_sender(message), message.get("content", "")))
     return by_turn
+
+
+def _sender(message: Line) -> str:
+    """Return who wrote a message. The stored roles are those of a chat, even if the episode is plain text."""
+    if message.get("role") == "tool":
+        return f"tool {message.get('name', '')}"
+    return "model" if message.get("role") == "assistant" else "environment"
 
 
 def _list_of(record: Line, key: str, kind: type) -> list[Any]:
