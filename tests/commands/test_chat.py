@@ -64,7 +64,8 @@ def test_an_adapter_and_its_base_answer_as_in_peft_with_the_runs_settings(chat, 
     for base in chat_dir, "base":
         printed = chat(adapter, QUESTIONS, f"--compare={base}")
         assert printed.out == "".join(side_by_side)
-        assert f"The reply of {chat_dir} was cut off after 7 tokens." in printed.err
+        for name in adapter, chat_dir:
+            assert f"The reply of {name} was cut off after 7 tokens." in printed.err
 
 
 def test_reset_forgets_the_conversation_and_exit_ends_it(chat, chat_dir):

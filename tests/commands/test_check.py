@@ -39,6 +39,7 @@ def test_the_summary_names_an_adapter_and_counts_a_part_of_an_epoch(command, tra
     _, out, _ = command("check", f"--reference_ckpt_dir={adapter}", "--rollout_size=1", "--max_rounds=2")
     assert f"KL to   {adapter.resolve()}, an adapter on {actor_dir} (" in out
     assert "run     3 prompts, 0.667 epoch(s), 2 round(s)" in out
+    assert "3 prompts, 1234 epoch(s)" in command("check", "--epochs=1234")[1]
 
 
 def test_it_says_whether_a_run_would_resume_and_changes_nothing(command, tmp_path):

@@ -106,9 +106,10 @@ def test_held_out_episodes_have_seeds_of_their_own_and_count_wins(play, capsys):
     assert max(training) < _TRAINING_SEEDS < min(before) - 10**7
     assert [(line["accuracy"], line["reward_mean"]) for line in run.evaluations] == [(0.25, pytest.approx(0.9))] * 2
     printed = capsys.readouterr().out
-    assert "run     4 seeds, 1 epoch(s)" in printed
+    assert "run     4 games, 1 epoch(s)" in printed
     assert printed.count("8 games, won 25.0% (95% interval 7.1% to 59.1%), reward 0.9000") == 2
-    assert "Accuracy" not in printed + (run.log_dir / "report.html").read_text()
+    assert "Accuracy" not in printed
+    assert "<b>Games won</b>" in (run.log_dir / "report.html").read_text()
 
 
 def test_evaluate_plays_the_episodes_that_the_run_was_evaluated_on(play, tmp_path):
@@ -136,12 +137,13 @@ def test_a_run_that_its_environment_stops_resumes_once_that_is_mended(play, tmp_
 
 
 @pytest.mark.parametrize("flags", [{}, {"critic": "shared", "top_k": 5}, {"algorithm": "grpo"}])
-def test_failed_episodes_are_left_out_if_the_policy_is_to_skip(play, tmp_path, warned, flags):
+def test_failed_episodes_are_left_out_if_the_policy_is_to_skip(play, tmp_path, warned, capsys, flags):
     game = failing_game(tmp_path, in_reset="'0'", in_step="'2'")
     run = play(**game, label_file=game["train_file"], on_reward_error="skip", samples_per_prompt=2, epochs=2, **flags)
     assert [(line["failed_samples"], line["trained_samples"]) for line in run.metrics] == [(4, 4)] * 2
     assert [row.get("left_out") for row in rollouts(run.log_dir)[::2]] == ["failed", None, "failed", None]
     assert (run.evaluations[-1]["missing"], run.evaluations[-1]["accuracy"]) == (2, 0.5)
+    assert "the environment failed in 2 episode(s)" in capsys.readouterr().out
     assert any("levels.csv, line 2" in text and "4 of 8 episodes are left out" in text for text in warned)
 
 

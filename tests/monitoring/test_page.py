@@ -81,8 +81,14 @@ def test_phases_have_their_mean_time_and_peak_memory(tmp_path):
 
 def test_warnings_that_hold_are_told_from_those_that_have_passed(tmp_path):
     text = read(write_run(tmp_path, lines(first_ratio_gap=[0.5, 0, 0], truncated_fraction=[0, 1, 1])))
-    assert "Most answers are cut off This was seen in rounds 2 to 3, and is still so. 100% of the responses" in text
-    assert "Sampler and trainer disagree This was seen in round 1, but not since then. " in text
+    assert "Most answers are cut off This was seen in rounds 2 to 3. It still applies. 100% of the responses" in text
+    assert "Sampler and trainer disagree This was seen in round 1. It no longer applies. " in text
+    assert text.count("What to try if it returns:") == text.count("What to try:") == 1
+
+
+def test_a_warning_that_came_many_times_lists_its_last_ten_rounds(tmp_path):
+    text = read(write_run(tmp_path, lines(first_ratio_gap=[0.5, *[0] * 19] * 11)))
+    assert "seen in rounds 21, 41, 61, 81, 101, 121, 141, 161, 181, 201, and in earlier rounds. It no longer" in text
 
 
 def test_a_run_without_rounds(tmp_path):
@@ -192,10 +198,20 @@ def test_the_best_and_the_worst_of_the_first_and_newest_rounds_are_shown(tmp_pat
 
 def test_games_that_were_gained_show_their_turns_and_make_no_claim_about_form(tmp_path):
     messages = [{"role": "assistant", "content": "475"}, {"role": "user", "content": "higher"}]
-    before, after = ([result("Guess", predict, messages=messages, won=False)] for predict in ("lost", "7"))
+    before, after = (
+        [result("Guess", predict, messages=messages, won=predict == "won", correct=predict == "won")]
+        for predict in ("lost", "won")
+    )
     page = render_report(write_run(tmp_path, lines(turns=[1]), {0: before, 1: after}, env="game.py:Game"), None)
     assert page.count("model: 475\nenvironment: higher") == 2
     assert "Held-out games<" in page
     assert "Games gained and lost" in page
     assert "1 gained and 0 lost" in page
     assert "finished and readable" not in page
+    assert "graded by" not in page
+    assert 'Round 1: <span class="good">won<' in page
+
+
+def test_a_right_answer_of_an_episode_with_tools_is_not_called_won(tmp_path):
+    before, after = ([result("3 + 4?", predict, won=False)] for predict in "87")
+    assert "Round 1: right It is 7" in read(write_run(tmp_path, lines(turns=[2]), {0: before, 1: after}))

@@ -29,6 +29,14 @@ def test_runs_are_paired_with_the_first_and_only_their_differences_are_listed(tm
     assert str(tmp_path) not in text
 
 
+def test_runs_with_an_environment_are_compared_by_their_games(tmp_path):
+    runs = [write_run(tmp_path / name, lines(kl=[0]), {1: answers(name)}, env="game.py:Game") for name in ("78", "77")]
+    text = text_of(render_comparison(runs))
+    assert "1 gained and 0 lost of the 2 games" in text
+    assert text.count("Games won") == 3  # each run's row, and the chart
+    assert not re.search("Accuracy|questions", text)
+
+
 def test_the_page_says_why_runs_are_not_alike(tmp_path):
     graded = {1: answers("78")}
     first = write_run(tmp_path / "a", lines(kl=[0]), graded, actor_ckpt_dir="/home/x/A/latest", max_seq_len=512)

@@ -190,6 +190,7 @@ def test_a_function_learns_the_round_and_whether_it_is_an_evaluation(train):
 def test_a_function_logs_metrics_and_columns_of_its_own(train):
     def reward(completions, log_metric, log_extra):
         log_metric("longest", max(map(len, completions)))
+        log_metric("reward_env", 1)  # which must not make the evaluation look like that of an environment
         log_extra("upper", [text.upper() for text in completions])
         return length(completions)
 

@@ -48,7 +48,7 @@ def describe_supervised(line: Mapping[str, Any]) -> str:
 
 def log_evaluation(title: str, summary: Mapping[str, float]) -> None:
     """Log an evaluation's main figures."""
-    counts_wins = "reward_env" in summary
+    counts_wins = "accuracy" in summary and "reward_env" in summary
     parts = _describe_wins(summary) if counts_wins else _describe_answers(summary)
     if "reward_mean_low" in summary:
         interval = f"{summary['reward_mean_low']:z.4f} to {summary['reward_mean_high']:z.4f}"
@@ -78,7 +78,7 @@ def _describe_wins(summary: Mapping[str, float]) -> list[str]:
     size = f"{summary['records']} games" + (f" with {samples} episodes each" if samples > 1 else "")
     parts = [size, f"won {_accuracy_with_interval(summary)}"]
     if summary["missing"]:
-        parts.append(f"{summary['missing']} could not be played")
+        parts.append(f"the environment failed in {summary['missing']} episode(s)")
     return parts
 
 

@@ -27,7 +27,8 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
     if config.quant_bits:
         weights = f" with {config.quant_bits}-bit bases"
     layout = f", {plan.tensor_size} tensor x {ranks // plan.tensor_size} data parallel" if ranks > 1 else ""
-    kind_of_records = "prompts" if plan.training_set[0].record.fields else "seeds"
+    kind_of_records = "prompts" if plan.training_set[0].record.fields else "games"
+    epochs = plan.total_rounds / plan.rounds_per_epoch
     lines = [
         f"actor   {describe_model(sources.actor)}",
         f"critic  {_describe_critic(plan)}",
@@ -35,8 +36,7 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
         *([f"KL to   {describe_model(sources.reference)}"] if sources.reference else []),
         *_describe_own_functions(config),
         *_describe_episodes(plan),
-        f"run     {len(plan.training_set)} {kind_of_records}, "
-        f"{plan.total_rounds / plan.rounds_per_epoch:.3g} epoch(s), {plan.total_rounds} round(s); "
+        f"run     {len(plan.training_set)} {kind_of_records}, {_count_epochs(epochs)}, {plan.total_rounds} round(s); "
         f"{plan.dtype}{weights} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
         f"round   {plan.samples_per_round} samples, {config.samples_per_prompt} of each prompt; "
         f"{plan.steps_per_round} step(s) per round, in {config.inner_epochs} inner epoch(s) with minibatches of "
@@ -57,7 +57,7 @@ def describe_supervised_run(plan: SupervisedPlan) -> str:
     half = _SHOWN_CHARACTERS // 2
     return (
         f"model   {describe_model(plan.checkpoint)}\n"
-        f"run     {len(plan.training_set)} records, {plan.total_steps / plan.steps_per_epoch:.3g} epoch(s) of "
+        f"run     {len(plan.training_set)} records, {_count_epochs(plan.total_steps / plan.steps_per_epoch)} of "
         f"{plan.steps_per_epoch} step(s); "
         f"{plan.dtype} on {plan.device.type}; files in {plan.paths.log_dir}\n"
         f"record  {prompt[-half:]!r} is read,\n"
@@ -95,6 +95,10 @@ def describe_model(checkpoint: Checkpoint) -> str:
     if checkpoint.adapter_name:
         return f"{checkpoint.adapter_name}, an adapter on {base}"
     return f"{base}, with the adapter that its files hold"
+
+
+def _count_epochs(epochs: float) -> str:
+    return f"{epochs:.3g} epoch(s)" if epochs < 1 else f"{round(epochs, 2):g} epoch(s)"
 
 
 def _describe_own_functions(config: TrainConfig) -> list[str]:

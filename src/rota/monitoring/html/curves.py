@@ -110,12 +110,11 @@ def ungraded_charts(evaluations: Sequence[Line]) -> list[Chart]:
     return _charts(evaluations, _HELD_OUT)
 
 
-def held_out_chart(measure: str | None, evaluations: Mapping[str, Sequence[Line]]) -> Chart | None:
+def held_out_chart(measure: str | None, evaluations: Mapping[str, Sequence[Line]], counts_wins: bool) -> Chart | None:
     """Return the chart of the held-out accuracy or reward with its intervals. It has a trace for each named run."""
     if measure is None:
         return None
     series = {name: _with_intervals(lines, measure) for name, lines in evaluations.items()}
-    counts_wins = all("reward_env" in line for lines in evaluations.values() for line in lines)
     title = "Held-out reward"
     if measure == "accuracy":
         title = "Games won" if counts_wins else "Accuracy"

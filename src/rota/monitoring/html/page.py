@@ -36,7 +36,7 @@ def render_report(log_dir: Path, tokenizer: Tokenizer | None) -> str:
         optimisation_charts=curves.optimisation_charts(metrics),
         cost_charts=curves.cost_charts(metrics),
         phases=curves.phase_costs(metrics),
-        **_held_out(log_dir, metrics),
+        **_held_out(log_dir, metrics, counts_wins=bool(settings.get("env"))),
         **_rollouts(log_dir, metrics, tokenizer),
     )
 
@@ -49,7 +49,7 @@ def _warnings(symptoms: Sequence[Symptom]) -> list[list[Symptom]]:
     return sorted(by_name.values(), key=lambda group: -group[-1].last_round)
 
 
-def _held_out(log_dir: Path, metrics: Sequence[Line]) -> dict[str, Any]:
+def _held_out(log_dir: Path, metrics: Sequence[Line], counts_wins: bool) -> dict[str, Any]:
     """Return the template's variables for the evaluations that asked the same questions as the newest one."""
     held_out = folder.read_held_out(log_dir, metrics)
     evaluations = held_out.evaluations
@@ -63,7 +63,7 @@ def _held_out(log_dir: Path, metrics: Sequence[Line]) -> dict[str, Any]:
         "measure": held_out.measure,
         "comparison": compare(first, newest) if is_graded else compare_scores(first, newest, "reward"),
         "answers": list(islice(answers, _HELD_OUT_ANSWERS)),
-        "held_out_chart": curves.held_out_chart(held_out.measure, {"": evaluations}),
+        "held_out_chart": curves.held_out_chart(held_out.measure, {"": evaluations}, counts_wins),
         "ungraded_charts": [] if is_graded else curves.ungraded_charts(evaluations),
     }
 

@@ -52,11 +52,15 @@ def render_comparison(log_dirs: Sequence[Path]) -> str:
     round_sizes = {run.metrics[0].get("samples") for run in runs if run.metrics}
     if len(round_sizes) > 1 and (by_responses := curves.reward_by_responses(metrics)):
         training_charts.insert(1, by_responses)
-    held_out_charts = (curves.held_out_chart(measure, evaluations) for measure in ("accuracy", "reward_mean"))
+    counts_wins = all(run.settings.get("env") for run in runs)
+    held_out_charts = (
+        curves.held_out_chart(measure, evaluations, counts_wins) for measure in ("accuracy", "reward_mean")
+    )
     differences = _differences(runs)
     return render(
         "runs.html.jinja",
         runs=runs,
+        question="game" if counts_wins else "question",
         differences=differences,
         pairings=[_pair(runs[0], run) for run in runs[1:]],
         held_out_charts=[chart for chart in held_out_charts if chart],
