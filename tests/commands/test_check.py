@@ -34,10 +34,10 @@ def test_the_summary_and_the_warnings_before_any_weights_load(command, tmp_path,
 
 
 def test_the_summary_names_an_adapter_and_counts_a_part_of_an_epoch(command, train, actor_dir, capsys):
-    adapter = train().actor_dir
+    adapter = train().log_dir / "actor/latest"
     capsys.readouterr()
     _, out, _ = command("check", f"--reference_ckpt_dir={adapter}", "--rollout_size=1", "--max_rounds=2")
-    assert f"KL to   {adapter.resolve()}, an adapter on {actor_dir} (" in out
+    assert f"KL to   {adapter}, an adapter on {actor_dir} (" in out
     assert "run     3 prompts, 0.667 epoch(s), 2 round(s)" in out
     assert "3 prompts, 1234 epoch(s)" in command("check", "--epochs=1234")[1]
 

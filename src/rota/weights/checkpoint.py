@@ -30,7 +30,7 @@ class Checkpoint:
     folders: tuple[Path, ...]  # the folders to search for its tokenizer, in order
     manifest: Manifest | None = None  # its rota.json, if Rota wrote the checkpoint
     policy_head: HeadWeights | None = None  # a value head that a language model has beside its LM head
-    adapter_name: str | None = None  # the path or hub id of the adapter, if it is stored apart from the base
+    adapter_name: str | None = None  # the adapter's path or hub id as it was given, if it is stored apart from the base
 
     def as_scorer(self) -> "Checkpoint":
         """Return the checkpoint for use as a critic or reward model. A policy's value head then becomes its head."""
@@ -80,7 +80,7 @@ def open_checkpoint(
     location = locator.locate(name)
     config = Settings.read(Path(config_file)) if config_file else None
     if (location.folder / peft.CONFIG_FILE).is_file():
-        checkpoint = _open_adapter(location, config, locator, model_impl)
+        checkpoint = replace(_open_adapter(location, config, locator, model_impl), adapter_name=name)
     else:
         checkpoint = _open_model(location, config, model_impl)
     checkpoint.base.close()
@@ -188,4 +188,4 @@ def _open_adapter(location: Location, config: Settings | None, locator: Locator,
     # replaces them. Only an adapter from elsewhere falls back on the base's head.
     if not adapter.head and not manifest:
         adapter = replace(adapter, head=model.adapter.head)
-    return Checkpoint(model.base, adapter, (location.folder, *model.folders), adapter_name=location.name)
+    return Checkpoint(model.base, adapter, (location.folder, *model.folders))
