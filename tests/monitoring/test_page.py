@@ -196,6 +196,18 @@ def test_the_best_and_the_worst_of_the_first_and_newest_rounds_are_shown(tmp_pat
     assert re.findall(r"Q\d-\d", text) == ["Q3-9", "Q3-6", "Q3-3", "Q3-0", "Q1-9", "Q1-0"]
 
 
+@pytest.mark.parametrize(
+    ("parts", "shown"),
+    [
+        ({"function": 3, "right": 1, "short": 2}, "right 1, short 2"),
+        ({"function": 3, "model": 4}, "function 3, model 4"),
+    ],
+)
+def test_a_rollout_shows_each_source_of_its_reward_once(tmp_path, parts, shown):
+    text = read(write_run(tmp_path, [line(1)], rollouts={1: [rollout([5], reward_parts=parts)]}))
+    assert f"(before weights: {shown})" in text
+
+
 def test_games_that_were_gained_show_their_turns_and_make_no_claim_about_form(tmp_path):
     messages = [{"role": "assistant", "content": "475"}, {"role": "user", "content": "higher"}]
     before, after = (

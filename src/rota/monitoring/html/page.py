@@ -11,6 +11,7 @@ from rota.monitoring.health import Line, Symptom, check_health
 from rota.monitoring.html import curves, episodes, folder, tokens
 from rota.monitoring.html.rendering import render
 from rota.monitoring.settings import shareable, what_is_graded
+from rota.rewards.reward import KINDS
 
 # How many rollouts are shown from the newest round and from the first.
 _NEWEST_ROLLOUTS = 4
@@ -90,4 +91,12 @@ def _rollouts(log_dir: Path, metrics: Sequence[Line], tokenizer: Tokenizer | Non
         "groups": groups,
         "scales": scales,
         "has_tokenizer": tokenizer is not None,
+        "reward_sources": _reward_sources,
     }
+
+
+def _reward_sources(parts: Any) -> list[str]:
+    """Return the names in a rollout's `reward_parts`, without the functions' total if each function is named too."""
+    names = list(parts) if isinstance(parts, dict) else []
+    names_each_function = any(name not in KINDS for name in names)
+    return [name for name in names if not (name == "function" and names_each_function)]
