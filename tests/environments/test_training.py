@@ -106,7 +106,7 @@ def test_held_out_episodes_have_seeds_of_their_own_and_count_wins(play, capsys):
     assert max(training) < _TRAINING_SEEDS < min(before) - 10**7
     assert [(line["accuracy"], line["reward_mean"]) for line in run.evaluations] == [(0.25, pytest.approx(0.9))] * 2
     printed = capsys.readouterr().out
-    assert "run     4 games, 1 epoch(s)" in printed
+    assert "run     1 round(s);" in printed
     assert printed.count("8 games, won 25.0% (95% interval 7.1% to 59.1%), reward 0.9000") == 2
     assert "Accuracy" not in printed
     assert "<b>Games won</b>" in (run.log_dir / "report.html").read_text()

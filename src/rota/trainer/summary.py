@@ -27,8 +27,6 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
     if config.quant_bits:
         weights = f" with {config.quant_bits}-bit bases"
     layout = f", {plan.tensor_size} tensor x {ranks // plan.tensor_size} data parallel" if ranks > 1 else ""
-    kind_of_records = "prompts" if plan.training_set[0].record.fields else "games"
-    epochs = plan.total_rounds / plan.rounds_per_epoch
     lines = [
         f"actor   {describe_model(sources.actor)}",
         f"critic  {_describe_critic(plan)}",
@@ -36,7 +34,7 @@ def describe_run(plan: Plan, ranks: int = 1) -> str:
         *([f"KL to   {describe_model(sources.reference)}"] if sources.reference else []),
         *_describe_own_functions(config),
         *_describe_episodes(plan),
-        f"run     {len(plan.training_set)} {kind_of_records}, {_count_epochs(epochs)}, {plan.total_rounds} round(s); "
+        f"run     {_describe_length(plan)}; "
         f"{plan.dtype}{weights} on {plan.device.type}{layout}; files in {plan.paths.log_dir}",
         f"round   {plan.samples_per_round} samples, {config.samples_per_prompt} of each prompt; "
         f"{plan.steps_per_round} step(s) per round, in {config.inner_epochs} inner epoch(s) with minibatches of "
@@ -95,6 +93,13 @@ def describe_model(checkpoint: Checkpoint) -> str:
     if checkpoint.adapter_name:
         return f"{checkpoint.adapter_name}, an adapter on {base}"
     return f"{base}, with the adapter that its files hold"
+
+
+def _describe_length(plan: Plan) -> str:
+    if not plan.training_set[0].record.fields:  # With seeds:N, there is no file whose passes could be counted.
+        return f"{plan.total_rounds} round(s)"
+    epochs = _count_epochs(plan.total_rounds / plan.rounds_per_epoch)
+    return f"{len(plan.training_set)} prompts, {epochs}, {plan.total_rounds} round(s)"
 
 
 def _count_epochs(epochs: float) -> str:
