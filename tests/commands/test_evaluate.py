@@ -95,7 +95,7 @@ def test_a_checkpoint_is_evaluated_as_in_its_run(train, tmp_path, actor_dir, cap
     assert (summary["model"], summary["results_file"]) == (str(result.actor_dir), file.name)
     assert in_run.keys() - summary.keys() == {"epoch", "round", "questions"}
     assert all(summary[key] == in_run[key] for key in in_run.keys() & summary.keys() - {"results_file"})
-    assert "6 prompts, accuracy" in capsys.readouterr().out
+    assert "with greedy answers: 6 prompts, accuracy" in capsys.readouterr().out
 
     assert main(["evaluate", f"--ckpt_dir={actor_dir}", *flags, "--max_new_tokens=2"]) == 0
     assert len(list((tmp_path / "out").glob("results-*"))) == 2

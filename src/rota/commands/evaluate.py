@@ -107,7 +107,8 @@ def _report(plan: EvaluationPlan, evaluation: Evaluation) -> EvaluationFiles:
     config = plan.policy.config
     summary = evaluation.summary
     files = _write(plan, evaluation)
-    console.log_evaluation(f"Evaluated {plan.policy.name}", summary)
+    decoding = "sampled" if config.settled_temperature else "greedy"
+    console.log_evaluation(f"Evaluated {plan.policy.name}, with {decoding} answers", summary)
     if config.samples_per_prompt > 1 or "accuracy" not in summary:
         _log_pass_rates(summary)
     records = [prompt.record for prompt in plan.prompts]
