@@ -129,8 +129,7 @@ def _log_pass_rates(summary: dict[str, Any]) -> None:
             "pass@k counts them as failed."
         )
     for k in reported_ks(summary["samples_per_prompt"]):
-        rate, low, high = (summary[f"pass_at_{k}{ending}"] for ending in ("", "_low", "_high"))
-        logger.info(f"  pass@{k}: {rate:.1%} (95% interval {low:.1%} to {high:.1%})")
+        logger.info(f"  pass@{k}: {console.describe_rate(summary, f'pass_at_{k}')}")
 
 
 def _report_comparison(plans: Sequence[EvaluationPlan], outcomes: Sequence[tuple[Evaluation, EvaluationFiles]]) -> None:

@@ -70,17 +70,19 @@ def _describe_answers(summary: Mapping[str, float]) -> list[str]:
     size = f"{summary['records']} prompts" + (f" with {samples} responses each" if samples > 1 else "")
     if "accuracy" not in summary:
         return [size]
-    return [size, f"accuracy {_accuracy_with_interval(summary)}", f"{summary['missing']} unreadable"]
+    return [size, f"accuracy {describe_rate(summary, 'accuracy')}", f"{summary['missing']} unreadable"]
 
 
 def _describe_wins(summary: Mapping[str, float]) -> list[str]:
     samples = summary.get("samples_per_prompt", 1)
     size = f"{summary['records']} games" + (f" with {samples} episodes each" if samples > 1 else "")
-    parts = [size, f"won {_accuracy_with_interval(summary)}"]
+    parts = [size, f"won {describe_rate(summary, 'accuracy')}"]
     if summary["missing"]:
         parts.append(f"the environment failed in {summary['missing']} episode(s)")
     return parts
 
 
-def _accuracy_with_interval(summary: Mapping[str, float]) -> str:
-    return f"{summary['accuracy']:.1%} (95% interval {summary['accuracy_low']:.1%} to {summary['accuracy_high']:.1%})"
+def describe_rate(summary: Mapping[str, float], key: str) -> str:
+    """Return a rate in an evaluation's summary as a percentage, with its interval."""
+    rate, low, high = (summary[key + ending] for ending in ("", "_low", "_high"))
+    return f"{rate:.1%} (95% interval {low:.1%} to {high:.1%})"
